@@ -1,0 +1,6 @@
+"""Dynamical systems for canonical correlation analysis, in JAX."""
+
+import lazy_loader
+
+# The public names are listed in __init__.pyi and load on first use, so `--help` is instant.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,135 @@
+"""Matrix algebra on the first two axes, with an optional last axis of independent starts.
+
+With starts last ("lanes"), each operation is elementwise across them and compiles to SIMD
+code. Batched `matmul` and LAPACK calls on small matrices are many times slower.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Past these sizes, library routines win and unrolled code compiles slowly.
+_UNROLLED_TERMS = 32
+_UNROLLED_ORDER = 8
+
+
+def store(tree: Any) -> Any:
+    """Compute once. XLA would otherwise fuse, and repeat, the work into each of its uses."""
+    return jax.lax.optimization_barrier(tree) if jax.tree.leaves(tree)[0].ndim > 2 else tree
+
+
+def spread(constant: Any, like: Array) -> Any:
+    """Give a matrix that all starts share the lane axis of `like`."""
+    return constant[..., None] if like.ndim > 2 else constant
+
+
+def identity(like: Array) -> Array:
+    return spread(jnp.eye(like.shape[1], dtype=like.dtype), like)
+
+
+def T(a: Array) -> Array:
+    return jnp.swapaxes(a, 0, 1)
+
+
+def UT(a: Array) -> Array:
+    return jnp.where(spread(np.tri(len(a), dtype=bool).T, a), a, 0)
+
+
+def LT(a: Array) -> Array:
+    return jnp.where(spread(np.tri(len(a), dtype=bool), a), a, 0)
+
+
+def dd(a: Array) -> Array:
+    return jnp.where(spread(np.eye(len(a), dtype=bool), a), a, 0)
+
+
+def diagonal(a: Array) -> Array:
+    return jnp.stack([a[j, j] for j in range(len(a))])
+
+
+def total(a: Array) -> Array:
+    """Sum over the first axis."""
+    return functools.reduce(jnp.add, a) if a.ndim > 1 and len(a) <= _UNROLLED_TERMS else a.sum(0)
+
+
+def column_squares(a: Array) -> Array:
+    return total(a * a)
+
+
+def squares(a: Array) -> Array:
+    return total(column_squares(a))
+
+
+def unit_columns(a: Array) -> Array:
+    return store(a / jnp.sqrt(column_squares(a)))
+
+
+def mul(a: Array, b: Array) -> Array:
+    if a.ndim == 2:
+        return a @ b
+    if len(b) > _UNROLLED_TERMS or b.shape[1] > _UNROLLED_ORDER:
+        return jnp.einsum("ikl,kjl->ijl", a, b)
+    return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
+
+
+def inv(a: Array) -> Array:
+    return _invert(a)[0]
+
+
+def determinant_sign(a: Array) -> Array:
+    return _invert(a)[1]
+
+
+def inv_upper(a: Array) -> Array:
+    """UT(a)⁻¹, by back substitution."""
+    if a.ndim == 2 or len(a) > _UNROLLED_ORDER:
+        return inv(UT(a))
+    rows: dict[int, Array] = {}
+    for i in reversed(range(len(a))):
+        rows[i] = (identity(a)[i] - sum(a[i, k] * row for k, row in rows.items())) / a[i, i]
+    return store(jnp.stack([rows[i] for i in range(len(a))]))
+
+
+def _invert(a: Array) -> tuple[Array, Array]:
+    """The inverse and the sign of the determinant. The compiler drops whichever is unused."""
+    if a.ndim == 2:
+        return jnp.linalg.inv(a), jnp.linalg.slogdet(a)[0]
+    if len(a) > _UNROLLED_ORDER:
+        return each_lane(_invert, a)
+    # Gauss-Jordan, where each lane picks its own pivots. Cofactors would be quicker, but
+    # lose all accuracy when two singular values are small.
+    rows = list(zip(a, jnp.broadcast_to(identity(a), a.shape), strict=True))
+    sign = jnp.ones_like(a[0, 0])
+    for k in range(len(a)):
+        for i in range(k + 1, len(a)):
+            swap = jnp.abs(rows[i][0][k]) > jnp.abs(rows[k][0][k])
+            rows[k], rows[i] = select(swap, (rows[i], rows[k]), (rows[k], rows[i]))
+            sign = jnp.where(swap, -sign, sign)
+        left, right = store([jnp.stack(half) for half in zip(*rows, strict=True)])
+        sign *= jnp.sign(left[k, k])
+        reciprocal, is_pivot = 1 / left[k, k], (np.arange(len(a)) == k)[:, None, None]
+        left, right = store(
+            [
+                jnp.where(
+                    is_pivot, half[k] * reciprocal, half - left[:, k, None] * reciprocal * half[k]
+                )
+                for half in (left, right)
+            ]
+        )
+        rows = list(zip(left, right, strict=True))
+    return right, sign
+
+
+def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def each_lane(function: Any, *arrays: Array) -> Any:
+    """Apply a function that is written for one start."""
+    if arrays[0].ndim == 2:
+        return function(*arrays)
+    return jax.vmap(function, in_axes=-1, out_axes=-1)(*arrays)

@@ -1,0 +1,163 @@
+"""Run a function of one block of starts over many blocks, on all cores or devices."""
+
+import collections
+import concurrent.futures
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .precision import float64
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_CPU_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Some versions of XLA drop algebra.store's barriers before fusion, at 50 times the cost.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
+_worker = threading.local()
+
+
+class Layout(NamedTuple):
+    """How starts are grouped. It depends on the shape alone, so no count recompiles."""
+
+    lanes: int  # starts that step together, on the last axis; 1 means no such axis
+    blocks: int  # blocks in one call
+
+    @property
+    def capacity(self) -> int:
+        return self.lanes * self.blocks
+
+
+def current_device() -> Any:
+    return getattr(_worker, "device", None) or local_devices()[0]
+
+
+def local_devices() -> list[Any]:
+    chosen = jax.config.jax_default_device
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)
+    return [chosen]
+
+
+def layout_for(size: int, platform: str | None = None) -> Layout:
+    """The layout for starts of `size` numbers each."""
+    if (platform or current_device().platform) != "cpu":
+        return Layout(int(np.clip(2 ** int(np.log2(2**23 / size)), 8, 2**15)), 1)
+    # A CPU block has to stay in cache. Large starts fill the SIMD units on their own.
+    lanes = 32 if size <= 400 else 16 if size <= 2000 else 1
+    return Layout(lanes, int(np.clip(2**16 // (size * lanes), 2, 64)))
+
+
+def map_blocks(
+    function: Callable[..., Any], layout: Layout, shared: Any, rows: Any, count: Any
+) -> Any:
+    """Apply `function(shared, block)` to the blocks that hold the first `count` rows."""
+
+    def load(index: Any, array: jax.Array) -> jax.Array:
+        block = jax.lax.dynamic_slice_in_dim(array, index * layout.lanes, layout.lanes)
+        return jnp.moveaxis(block, 0, -1) if layout.lanes > 1 else block[0]
+
+    def save(index: Any, array: jax.Array, block: jax.Array) -> jax.Array:
+        block = jnp.moveaxis(block, -1, 0) if layout.lanes > 1 else block[None]
+        return jax.lax.dynamic_update_slice_in_dim(array, block, index * layout.lanes, axis=0)
+
+    def body(index: Any, results: Any) -> Any:
+        block = jax.lax.optimization_barrier(jax.tree.map(functools.partial(load, index), rows))
+        found = jax.lax.optimization_barrier(compute(shared, block))
+        return jax.tree.map(functools.partial(save, index), results, found)
+
+    def empty(block: Any) -> jax.Array:
+        shape = block.shape[:-1] if layout.lanes > 1 else block.shape
+        return jnp.zeros((layout.capacity, *shape), block.dtype)
+
+    compute = jax.jit(function, inline=True)  # traced once, for both its shapes and its use
+    shapes = compute.eval_shape(shared, jax.tree.map(functools.partial(load, 0), rows))
+    return jax.lax.fori_loop(0, -(-count // layout.lanes), body, jax.tree.map(empty, shapes))
+
+
+@functools.lru_cache(maxsize=256)
+def compiled(
+    function: Callable[..., Any], static: tuple[Any, ...], layout: Layout, platform: str
+) -> Any:
+    def kernel(shared: Any, rows: Any, count: Any) -> Any:
+        return map_blocks(functools.partial(function, *static), layout, shared, rows, count)
+
+    kernel.__name__ = function.__name__
+    return jax.jit(kernel, compiler_options=_CPU_OPTIONS if platform == "cpu" else None)
+
+
+def run_blocks(
+    function: Callable[..., Any], static: tuple[Any, ...], layout: Layout, shared: Any, rows: Any
+) -> Any:
+    """`function(*static, shared, block)` for every row of a pytree of NumPy arrays."""
+    device = current_device()
+    kernel = compiled(function, static, layout, device.platform)
+    count = len(jax.tree.leaves(rows)[0])
+
+    def padded(first: int, array: np.ndarray) -> np.ndarray:
+        part = array[first : first + layout.capacity]
+        if len(part) == layout.capacity:
+            return part
+        full = np.empty((layout.capacity, *part.shape[1:]), part.dtype)
+        full[: len(part)] = part
+        # Spare lanes repeat a real start, so they finish when it does.
+        full[len(part) : len(part) + -len(part) % layout.lanes] = part[-1]
+        return full
+
+    results = []
+    with float64(), jax.default_device(device):
+        for first in range(0, count, layout.capacity):
+            used = min(layout.capacity, count - first)
+            found = kernel(shared, jax.tree.map(functools.partial(padded, first), rows), used)
+            results.append(jax.tree.map(lambda a, used=used: np.asarray(a)[:used], found))
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+
+def worker_count() -> int:
+    """One worker for each accelerator, or for each core."""
+    devices = local_devices()
+    if devices[0].platform != "cpu":
+        return len(devices)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(len(devices), cores or 1)
+
+
+def check_cancelled() -> None:
+    """End a worker's task early once nobody waits for it, as after Ctrl-C."""
+    if getattr(_worker, "cancelled", None) and _worker.cancelled.is_set():
+        raise concurrent.futures.CancelledError
+
+
+def in_parallel(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
+) -> Iterator[Result]:
+    """Yield results in order, from threads that each own a device. Nested calls run inline."""
+    if hasattr(_worker, "device") or (isinstance(items, list) and len(items) == 1):
+        yield from map(function, items)
+        return
+    workers = workers or worker_count()
+    devices, cancelled = collections.deque(local_devices() * workers), threading.Event()
+
+    def claim_device() -> None:
+        _worker.device, _worker.cancelled = devices.popleft(), cancelled
+
+    pool = concurrent.futures.ThreadPoolExecutor(workers, initializer=claim_device)
+    pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 4 * workers:  # bounds the memory held by finished results
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Integration: one trajectory through `diffeqsolve`, and many through the ensemble kernel."""

@@ -1,0 +1,216 @@
+"""Three diffrax solvers for autonomous equations, from non-stiff to very stiff.
+
+They work in `diffeqsolve`. The explicit two also take one step size for each lane, which
+is how the ensemble kernel drives them. Each keeps the velocity at the end of its last step.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from ..algebra import store
+
+Field = Callable[[Any], Any]
+
+
+class Memory(NamedTuple):
+    velocity: Any
+    evaluations: Any  # of the vector field, in the last step
+    spectrum: Any = None  # Chebyshev's estimate of the dominant eigenvector and eigenvalue
+
+
+def _combine(weights: Sequence[Any], trees: Sequence[Any]) -> Any:
+    def weighted(*leaves: Array) -> Array:
+        return functools.reduce(operator.add, map(operator.mul, weights, leaves))
+
+    return jax.tree.map(weighted, *trees)
+
+
+class Solver(diffrax.AbstractAdaptiveSolver):
+    term_structure: ClassVar = diffrax.AbstractTerm
+    interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation
+    error_power: eqx.AbstractClassVar[int]  # the error estimate scales as h to this power
+
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
+        """One step: the new state, its error estimate, and the new memory."""
+        raise NotImplementedError
+
+    def prepare(self, field: Field, h: Array, y0: Any) -> Memory:
+        return Memory(field(y0), jnp.ones_like(h))
+
+    def longest_step(self, memory: Memory) -> Any:
+        return jnp.inf
+
+    def order(self, terms: Any) -> int:
+        return self.error_power
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return terms.vf(t0, y0, args)
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Memory:
+        return self.prepare(lambda y: terms.vf(t0, y, args), jnp.asarray(t1 - t0), y0)
+
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> tuple[Any, Any, Any, Memory, Any]:
+        h = terms.contr(t0, t1)
+        y1, error, memory = self.attempt(lambda y: terms.vf(t0, y, args), h, y0, solver_state)
+        k0, k1 = (_combine([h], [end.velocity]) for end in (solver_state, memory))
+        dense = {"y0": y0, "y1": y1, "k0": k0, "k1": k1}
+        return y1, error, dense, memory, diffrax.RESULTS.successful
+
+
+class UnrolledTsit5(Solver):
+    """`diffrax.Tsit5` with its stages written out, which spares a buffer and a loop."""
+
+    error_power: ClassVar[int] = 5
+
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
+        tableau, slopes = diffrax.Tsit5.tableau, [memory.velocity]
+        for row in tableau.a_lower:
+            y1 = store(_combine([1, h], [y0, _combine(row.tolist(), slopes)]))
+            slopes.append(field(y1))
+        error = _combine([h], [_combine(tableau.b_error.tolist(), slopes)])
+        return y1, error, Memory(slopes[-1], jnp.full_like(h, len(tableau.a_lower)))
+
+
+class Chebyshev(Solver):
+    """A stabilised explicit method of order 4, whose cost grows as the root of the stiffness.
+
+    It extrapolates 1, 2, 3 and 4 sub-steps of the damped first-order Chebyshev method,
+    and needs no Jacobian.
+    """
+
+    error_power: ClassVar[int] = 4
+    max_stages: int = eqx.field(static=True, default=500)
+
+    # This much damping keeps the extrapolated stability function below 0.25 on stiff modes.
+    _DAMPING: ClassVar[float] = 3.0
+    # s stages are stable for h·λ up to 0.8·s²; the rest allows for a low estimate of λ.
+    _REACH: ClassVar[float] = 0.65
+
+    def prepare(self, field: Field, h: Array, y0: Any) -> Memory:
+        def arbitrary(leaf: Array) -> Array:
+            shape = leaf.shape[: leaf.ndim - h.ndim]
+            entries = jnp.sin(jnp.arange(1.0, math.prod(shape) + 1, dtype=leaf.dtype) ** 2)
+            return jnp.broadcast_to(entries.reshape(shape + (1,) * h.ndim), leaf.shape)
+
+        velocity = field(y0)
+        spectrum = self._power(field, y0, velocity, (jax.tree.map(arbitrary, y0), h), 12)
+        return Memory(velocity, jnp.full_like(h, 13), spectrum)
+
+    def longest_step(self, memory: Memory) -> Array:
+        return self._REACH * self.max_stages**2 / memory.spectrum[1]
+
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
+        spectrum = self._power(field, y0, memory.velocity, memory.spectrum, 2)
+        needed = jnp.ceil(jnp.sqrt(jnp.abs(h) * spectrum[1] / self._REACH))
+        stages = jnp.clip(jnp.nan_to_num(needed), 2, self.max_stages)
+        zero = jax.tree.map(jnp.zeros_like, y0)
+        # Weights of the order-4 result, and of its difference from the order-3 result.
+        weights = jnp.array([[-1 / 6, 4, -27 / 2, 32 / 3], [-1 / 6, 2, -9 / 2, 8 / 3]], h.dtype)
+
+        def sequence(index: Array, sums: tuple[Any, Any]) -> tuple[Any, Any]:
+            def substep(_: Array, moved: Any) -> Any:
+                return self._first_order(field, h / (index + 1), stages, y0, moved)
+
+            moved = jax.lax.fori_loop(0, index + 1, substep, zero)
+            change, error = (_combine([1, weights[k, index]], [sums[k], moved]) for k in (0, 1))
+            return change, error
+
+        change, error = jax.lax.fori_loop(0, 4, sequence, (zero, zero))
+        y1 = store(_combine([1, 1], [y0, change]))
+        return y1, error, Memory(field(y1), 10 * stages + 3, spectrum)
+
+    def _first_order(self, field: Field, h: Array, stages: Array, y0: Any, moved: Any) -> Any:
+        """One step from y0 + moved. Working with increments keeps rounding errors small."""
+        w0 = 1 + self._DAMPING / stages**2
+        angle = jnp.arccosh(w0)
+        w1 = jnp.sinh(angle) / (stages * jnp.tanh(stages * angle))
+
+        def stage(j: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
+            moved, last, ratio = carry  # ratio is T(j−1)/T(j), for Chebyshev's T at w0
+            following = jnp.where(j == 0, 1 / w0, 1 / (2 * w0 - ratio))
+            push = jnp.where(j == 0, 1, 2) * w1 * following * h
+            factors = store(jnp.where(j < stages, jnp.stack([ratio * following, push]), 0)[None])[0]
+            slope = field(store(_combine([1, 1], [y0, moved])))
+            last = store(_combine(list(factors), [last, slope]))
+            return _combine([1, 1], [moved, last]), last, following
+
+        carry = moved, jax.tree.map(jnp.zeros_like, moved), jnp.zeros_like(h)
+        return jax.lax.fori_loop(0, stages.max().astype(int), stage, carry)[0]
+
+    def _power(self, field: Field, y0: Any, velocity: Any, spectrum: Any, iterations: int) -> Any:
+        """Power iteration on the Jacobian, by differences."""
+        lanes = spectrum[1].ndim
+
+        def norm(tree: Any) -> Array:
+            sums = ((a * a).sum(tuple(range(a.ndim - lanes))) for a in jax.tree.leaves(tree))
+            return jnp.sqrt(sum(sums)) + 1e-150
+
+        reach = 1e-7 * norm(y0)
+
+        def iterate(_: Array, spectrum: Any) -> Any:
+            nudged = store(_combine([1, reach / norm(spectrum[0])], [y0, spectrum[0]]))
+            change = store(_combine([1, -1], [field(nudged), velocity]))
+            return change, norm(change) / reach
+
+        return jax.lax.fori_loop(0, iterations, iterate, spectrum)
+
+
+class Rodas4(Solver):
+    """Hairer and Wanner's L-stable Rosenbrock method of order 4, with a dense Jacobian."""
+
+    error_power: ClassVar[int] = 4
+
+    _GAMMA: ClassVar[float] = 0.25
+    _LAST: ClassVar = (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895)
+    _STATES: ClassVar = (
+        (1.544,),
+        (0.9466785280815826, 0.2557011698983284),
+        (3.314825187068521, 2.896124015972201, 0.9986419139977817),
+        _LAST,
+        (*_LAST, 1.0),
+    )
+    _COUPLINGS: ClassVar = (
+        (-5.6688,),
+        (-2.430093356833875, -0.2063599157091915),
+        (-0.1073529058151375, -9.594562251023355, -20.47028614809616),
+        (7.496443313967647, -10.24680431464352, -33.99990352819905, 11.7089089320616),
+        (
+            8.083246795921522,
+            -7.981132988064893,
+            -31.52159432874371,
+            16.31930543123136,
+            -6.058818238834054,
+        ),
+    )
+
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
+        start, unravel = ravel_pytree(y0)
+
+        def flat_field(y: Array) -> Array:
+            return ravel_pytree(field(unravel(y)))[0]
+
+        matrix = jnp.eye(len(start)) / (self._GAMMA * h) - jax.jacfwd(flat_field)(start)
+        factors, _, order = jax.lax.linalg.lu(matrix)
+
+        def solve(b: Array) -> Array:
+            triangular = functools.partial(jax.scipy.linalg.solve_triangular, factors)
+            return triangular(triangular(b[order], lower=True, unit_diagonal=True))
+
+        moves = [solve(ravel_pytree(memory.velocity)[0])]
+        for states, couplings in zip(self._STATES, self._COUPLINGS, strict=True):
+            y = start + _combine(states, moves)
+            moves.append(solve(flat_field(y) + _combine(couplings, moves) / h))
+        y1 = unravel(y + moves[-1])
+        return y1, unravel(moves[-1]), Memory(field(y1), jnp.full_like(h, 6 + len(start)))

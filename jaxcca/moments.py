@@ -1,0 +1,206 @@
+"""Means and scatter of two views, kept as a square root so that no precision is lost."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from .checks import DataWarning, InputError, fits_in_memory, real_array
+from .precision import EPS
+
+# Forming cross-products squares the condition number. Past this one, use QR on the rows.
+_GRAM_CONDITION = 1e6
+_CHUNK_BYTES = 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """How one view's columns became the problem's: `(data[:, kept] - mean) / scale`."""
+
+    names: tuple[str, ...]
+    kept: np.ndarray
+    mean: np.ndarray
+    scale: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """The columns of X and then Y. `root.T @ root` is their scatter about the mean."""
+
+    rows: int
+    shift: np.ndarray  # The mean is shift + offset: in two parts, it survives a large shift.
+    offset: np.ndarray
+    root: np.ndarray
+    rounding: np.ndarray  # machine epsilon of each column as it was given
+    names: tuple[tuple[str, ...], tuple[str, ...]]
+
+    @classmethod
+    def of(cls, X: Any, Y: Any) -> "Moments":
+        names = column_names(X, "X"), column_names(Y, "Y")
+        rounding = np.concatenate([_rounding(X, len(names[0])), _rounding(Y, len(names[1]))])
+        X, Y = paired_rows(X, Y)
+        columns = len(rounding)
+        fits_in_memory(40 * columns**2, f"CCA of {columns:,} columns", "use StreamingCCA")
+        stride = max(1, len(X) // 1000)
+        shift = np.concatenate([X[::stride].mean(axis=0), Y[::stride].mean(axis=0)])
+        found = _root_from_gram(X, Y, shift) if len(X) > columns else None
+        return cls(len(X), shift, *(found or _root_from_rows(X, Y, shift)), rounding, names)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.shift + self.offset
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together, exactly."""
+        rows = self.rows + other.rows
+        step = (other.shift - self.shift) + (other.offset - self.offset)
+        between = np.sqrt(self.rows * other.rows / rows) * step
+        return dataclasses.replace(
+            self,
+            rows=rows,
+            offset=self.offset + step * other.rows / rows,
+            root=np.linalg.qr(np.vstack([self.root, other.root, between]), mode="r"),
+            rounding=np.maximum(self.rounding, other.rounding),
+        )
+
+    def columns(self, side: int) -> slice:
+        n = len(self.names[0])
+        return slice(n, None) if side else slice(n)
+
+    def standardized(
+        self, side: int, *, drop_dependent: bool
+    ) -> tuple[View, np.ndarray, list[str]]:
+        """One view's usable columns, the root of their correlations, and notes on the rest."""
+        columns, names = self.columns(side), self.names[side]
+        root, mean = self.root[:, columns] / np.sqrt(self.rows - 1), self.mean[columns]
+        scale = np.hypot.reduce(root, axis=0, initial=0.0)
+        noise = self.rounding[columns] * np.hypot(mean, scale)
+        varies = scale > noise / 2
+        notes = [f"{names[j]} (constant)" for j in np.flatnonzero(~varies)]
+        kept = np.flatnonzero(varies)
+        if not len(kept):
+            raise InputError(f"every column of {'XY'[side]} is constant: {', '.join(names)}")
+        if drop_dependent:
+            sources = _dependent(root[:, kept] / scale[kept], noise[kept] / scale[kept])
+            for j, others in sources.items():
+                kind = "duplicate" if len(others) == 1 else "combination"
+                listed = ", ".join(names[i] for i in kept[others[:5]]) + ", …" * (len(others) > 5)
+                notes.append(f"{names[kept[j]]} ({kind} of {listed})")
+            kept = np.delete(kept, list(sources))
+        return View(names, kept, mean[kept], scale[kept]), root[:, kept] / scale[kept], notes
+
+
+def warn_left_out(notes: Sequence[str]) -> None:
+    if notes:
+        message = f"left out columns that carry no information: {'; '.join(notes)}"
+        warnings.warn(message, DataWarning, stacklevel=4)
+
+
+def column_names(view: Any, label: str) -> tuple[str, ...]:
+    if hasattr(view, "columns"):
+        return tuple(map(str, view.columns))
+    if getattr(view, "name", None) is not None:
+        return (str(view.name),)
+    shape = view.shape if hasattr(view, "shape") else real_array(view, label).shape
+    return tuple(f"{label.lower()}{j}" for j in range(shape[1] if len(shape) > 1 else 1))
+
+
+def as_columns(view: Any, label: str) -> np.ndarray:
+    """A view as a float64 matrix; a vector is one column."""
+    array = real_array(view, label)
+    if array.ndim not in (1, 2) or array.size == 0:
+        raise InputError(f"{label} must have shape (rows, columns), and has shape {array.shape}")
+    return array.reshape(len(array), -1)
+
+
+def paired_rows(X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:
+    X, Y = as_columns(X, "X"), as_columns(Y, "Y")
+    if len(X) != len(Y):
+        raise InputError(f"X has {len(X)} rows and Y has {len(Y)}; they must be paired")
+    return X, Y
+
+
+def _rounding(view: Any, width: int) -> np.ndarray:
+    dtypes = view.dtypes if hasattr(view, "columns") else [getattr(view, "dtype", None)] * width
+    single = [str(dtype).lower() == "float32" for dtype in dtypes]
+    return np.where(single, float(np.finfo(np.float32).eps), EPS)
+
+
+def _root_from_gram(
+    X: np.ndarray, Y: np.ndarray, shift: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The fast route, or None where the columns are too close to dependent for it."""
+    n, columns = X.shape[1], len(shift)
+    height = max(512, _CHUNK_BYTES // (8 * columns))
+    # A last column of ones makes the same product yield the sums.
+    buffer = np.ones((min(height, len(X)), columns + 1))
+    gram = np.zeros((columns + 1, columns + 1))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for first in range(0, len(X), height):
+            chunk = buffer[: len(X) - first]
+            np.subtract(X[first : first + height], shift[:n], out=chunk[:, :n])
+            np.subtract(Y[first : first + height], shift[n:], out=chunk[:, n:-1])
+            gram += chunk.T @ chunk
+        offset = gram[-1, :-1] / len(X)
+        scatter = gram[:-1, :-1] - len(X) * np.outer(offset, offset)
+    if not np.isfinite(scatter).all():
+        return None
+    varies = np.diag(scatter) > 0
+    scale = np.sqrt(np.diag(scatter)[varies])
+    correlation = scatter[np.ix_(varies, varies)] / np.outer(scale, scale)
+    factor, failed = scipy.linalg.lapack.dpotrf(correlation)
+    if failed or not varies.any() or condition_of(factor) > _GRAM_CONDITION:
+        return None
+    root = np.zeros((len(factor), columns))
+    root[:, varies] = factor * scale
+    return offset, root
+
+
+def _root_from_rows(
+    X: np.ndarray, Y: np.ndarray, shift: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    offset = np.concatenate(
+        [(X - shift[: X.shape[1]]).mean(axis=0), (Y - shift[X.shape[1] :]).mean(axis=0)]
+    )
+    height = max(16 * len(shift), _CHUNK_BYTES // (8 * len(shift)))
+    root = np.empty((0, len(shift)))
+    for first in range(0, len(X), height):
+        chunk = np.hstack([X[first : first + height], Y[first : first + height]]) - shift - offset
+        root = np.linalg.qr(np.vstack([root, chunk]), mode="r")
+    return offset, root
+
+
+def condition_of(factor: np.ndarray) -> float:
+    """Estimate the condition number of `factor.T @ factor`, rescaled to a unit diagonal."""
+    unit = factor / np.linalg.norm(factor, axis=0)
+    reciprocal, _ = scipy.linalg.lapack.dpocon(unit, np.abs(unit.T @ unit).sum(axis=0).max())
+    return 1 / max(reciprocal, 1e-300)
+
+
+def _dependent(unit: np.ndarray, noise: np.ndarray) -> dict[int, np.ndarray]:
+    """Columns that earlier ones explain to within rounding, each with those earlier ones."""
+    rows, columns = unit.shape
+    noise = noise + 32 * EPS
+    if rows >= columns:
+        condition = condition_of(np.linalg.qr(unit, mode="r") + 1e-100 * np.eye(columns))
+        if condition * (10 * columns * noise.max()) ** 2 < 1:
+            return {}
+    basis, inverse = np.zeros((rows, columns)), np.zeros((columns, columns))
+    kept: list[int] = []
+    sources = {}
+    for j in range(columns):
+        known = basis[:, : len(kept)]
+        along = known.T @ unit[:, j]
+        rest = unit[:, j] - known @ along
+        rest -= known @ (known.T @ rest)  # twice, or orthogonality is lost
+        weights, length = inverse[: len(kept), : len(kept)] @ along, np.linalg.norm(rest)
+        if length <= np.hypot(noise[j], np.linalg.norm(weights * noise[kept])) and kept:
+            sources[j] = np.array(kept)[np.abs(weights) > 1e-4 * np.abs(weights).max()]
+            continue
+        basis[:, len(kept)] = rest / length
+        inverse[: len(kept) + 1, len(kept)] = np.append(-weights, 1) / length
+        kept.append(j)
+    return sources

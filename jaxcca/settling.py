@@ -1,0 +1,168 @@
+"""Take a batch of runs to their limits.
+
+A small residual is not enough: it is also small beside a saddle, and beside the origin.
+A run stops at `tol` only near an optimum that is known to attract. Any other goes on
+until it leaves again, or until its residual is down to rounding.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from . import outcomes
+from .blocks import run_blocks
+from .flows import Custom, Flow, Logarithmic
+from .frames import Frame, chart_of
+from .integration.batch import Batch
+from .integration.stepping import Controls, Status
+from .outcomes import DIVERGED, SINGULAR, SUBSPACE, UNSETTLED, Reading
+from .precision import EPS, float64
+from .problems import Problem, solve
+
+# Float32 carries a run down to this residual; float64 takes it from there.
+_FLOAT32_PAUSE = 1e-4
+_FLOAT32_STEPS = 2048
+
+
+class Ends(NamedTuple):
+    code: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+    time: np.ndarray
+    rate: np.ndarray
+    residual: np.ndarray
+    end_time: np.ndarray
+    steps: np.ndarray
+    evaluations: np.ndarray
+
+
+def settle(
+    flow: Flow, problem: Problem, x0: np.ndarray, y0: np.ndarray, controls: Controls, float32: bool
+) -> Ends:
+    batch = Batch(flow, chart_of(flow, problem), x0, y0)
+    if float32:
+        _descend_in_float32(batch, controls)
+    return _settle(batch, problem, controls, optimum_attracts(flow, problem, x0.shape[2]))
+
+
+def optimum_attracts(flow: Flow, problem: Problem, p: int) -> bool:
+    """Whether a run pushed off the optimum returns to it. For Euclidean (4a), it may not."""
+    key = "attracts", flow, p
+    if flow.theory is None or problem.basis.levels[p - 1] == 0:
+        return False
+    if key not in problem.memo:
+        exact, random = solve(problem, p), np.random.default_rng(0)
+        x0, y0 = (
+            np.sqrt(flow.theory.alpha) * best
+            + side.unwhiten @ random.standard_normal(best.shape) * 1e-2 / np.sqrt(best.size)
+            for best, side in ((exact.x, problem.basis.x), (exact.y, problem.basis.y))
+        )
+        tol = 1e-8 * _speed(flow, problem)
+        batch = Batch(flow, chart_of(flow, problem), x0[None], y0[None])
+        ends = _settle(batch, problem, Controls(tol, tol, 1e-6, np.inf, 5000, 0), True)
+        problem.memo[key] = bool(ends.code[0] <= SUBSPACE)
+    return problem.memo[key]
+
+
+def _settle(batch: Batch, problem: Problem, controls: Controls, attracts: bool) -> Ends:
+    clock, count = batch.clock, len(batch.table)
+    code = np.full(count, UNSETTLED, dtype=np.int8)
+    x, y = np.empty_like(batch.x), np.empty_like(batch.y)
+    while len(rows := batch.running()):
+        batch.round(rows, controls)
+        rows = rows[
+            (clock.status[rows] != Status.RUNNING) | (clock.residual[rows] <= controls.pause)
+        ]
+        if not len(rows):
+            continue
+        reading = _read(batch, problem, rows)
+        x[rows], y[rows] = reading.x, reading.y
+        quiet = np.isin(clock.status[rows], (Status.DIVERGED, Status.SINGULAR), invert=True)
+        quiet &= clock.residual[rows] <= controls.pause
+        arrived = quiet & attracts & outcomes.at_optimum(batch.flow, reading)
+        if (doubtful := quiet & ~arrived).any():
+            part = jax.tree.map(lambda a, doubtful=doubtful: a[doubtful], reading)
+            arrived[doubtful] = _at_rest(batch, problem, rows[doubtful], part, controls)
+        code[rows[arrived]] = reading.code[arrived]
+        clock.status[rows[arrived]] = Status.PAUSED
+    code[clock.status == Status.DIVERGED] = DIVERGED
+    code[clock.status == Status.SINGULAR] = SINGULAR
+    time, rate = (np.where(code < DIVERGED, a, np.nan) for a in (clock.settled_at, clock.rate))
+    counts = (a.astype(np.int64) for a in (clock.steps, clock.evaluations))
+    return Ends(code, x, y, time, rate, clock.residual.copy(), clock.t.copy(), *counts)
+
+
+def _read(batch: Batch, problem: Problem, rows: np.ndarray) -> Reading:
+    flow, p = batch.flow, batch.x.shape[2]
+    slack = 1e-6 + 30 * batch.clock.residual[rows] / _speed(flow, problem)
+    # Where rotations are a symmetry, the residual says nothing of the angle.
+    rotates = flow.theory is not None and flow.theory.rotations != "none"
+    limits = batch.start_lengths[rows].max(axis=1), slack, np.where(rotates, 1e-6, slack)
+    block = (batch.x[rows], batch.y[rows]), np.stack(limits, axis=1)
+    return run_blocks(outcomes.read, (), batch.layout, outcomes.scene_of(batch.chart, p), block)
+
+
+def _at_rest(
+    batch: Batch, problem: Problem, rows: np.ndarray, reading: Reading, controls: Controls
+) -> np.ndarray:
+    """Which of these quiet runs can go no further. The others are sent on."""
+    clock, flow = batch.clock, batch.flow
+    state = batch.x[rows], batch.y[rows]
+    found = run_blocks(outcomes.stirring, (flow,), batch.layout, batch.chart.frame, state)
+    residuals, response = found[:, 0], found[:, 1]
+    # The cap lets a push of 1e-9 off a saddle be seen on any problem. A custom rule
+    # changes coordinates in each evaluation, and cannot get below the rounding of that.
+    rounding = problem.basis.rounding
+    floors = response * (rounding if isinstance(flow, Custom) else min(rounding, 3e4 * EPS))
+    vanished = np.hypot(*np.split(reading.lengths, 2, axis=1)) <= 1e-14 * batch.start_lengths[rows]
+    resting = ((residuals <= floors) | vanished).all(axis=1)
+
+    # A run that the budget stops while it descends to an optimum has still arrived.
+    spent = (clock.steps[rows] >= controls.max_steps) | (clock.t[rows] >= controls.t_max)
+    descended = clock.residual[rows] <= 1e-4 * np.linalg.norm(response, axis=1)
+    resting |= spent & descended & (clock.settled_at[rows] > 0) & (reading.code <= SUBSPACE)
+
+    floor = np.linalg.norm(floors, axis=1)
+    clock.target[rows] = np.where(clock.residual[rows] > floor, floor / 2, 0)
+    clock.status[rows] = np.where(spent, Status.SPENT, Status.RUNNING)
+    for k in np.flatnonzero(resting & batch.used_implicit(rows)):
+        if _spirals_out(flow, batch.chart.frame, state[0][k], state[1][k]):
+            resting[k], clock.status[rows[k]] = False, Status.SPENT
+    return resting
+
+
+def _spirals_out(flow: Flow, frame: Frame, x: np.ndarray, y: np.ndarray) -> bool:
+    """Long implicit steps damp a growing oscillation, and can hold a run on an unstable focus."""
+    with float64():
+        values = np.linalg.eigvals(np.asarray(_jacobian(flow, frame, (x, y))))
+    growing = values.real > 1e-7 * np.abs(values).max()
+    return bool((growing & (np.abs(values.imag) > 1e-3 * values.real)).any())
+
+
+@jax.jit
+def _jacobian(flow: Flow, frame: Frame, state: Any) -> jax.Array:
+    flat, unravel = ravel_pytree(state)
+    return jax.jacfwd(lambda u: ravel_pytree(frame.velocity(flow, unravel(u)))[0])(flat)
+
+
+def _descend_in_float32(batch: Batch, controls: Controls) -> None:
+    """Do the bulk of the work in float32. A run that does not go smoothly starts again."""
+    clock, x0, y0 = batch.clock, batch.x.copy(), batch.y.copy()
+    pause = max(controls.pause, _FLOAT32_PAUSE)
+    rough = controls._replace(
+        pause=pause, rtol=max(controls.rtol, 1e-5), round_steps=_FLOAT32_STEPS
+    )
+    in_range = np.abs(np.log10(batch.start_lengths + 1e-300)).max(axis=1) <= 3
+    if in_range.any():
+        batch.float32_round(np.flatnonzero(in_range), rough)
+    smooth = (clock.status == Status.PAUSED) & (clock.t > 0)
+    clock.status[:], clock.target[:] = Status.RUNNING, controls.pause
+    clock.bound[:] *= np.sqrt(np.finfo(np.float32).eps / EPS)
+    batch.restart(np.flatnonzero(~smooth), x0[~smooth], y0[~smooth])
+
+
+def _speed(flow: Flow, problem: Problem) -> float:
+    """The size of G at unit distance from an equilibrium."""
+    return 1.0 if isinstance(flow, Logarithmic) else float(problem.basis.levels[0]) or 1.0

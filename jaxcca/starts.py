@@ -1,0 +1,126 @@
+"""Random starts, anywhere or inside Ω₁."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import checks
+from .algebra import T, diagonal, identity, inv, mul, squares, store, total
+from .blocks import in_parallel, layout_for, run_blocks
+from .checks import InputError
+from .flows import State
+from .frames import Dense, apply
+from .problems import Problem
+from .vocabulary import REGIONS
+
+_POLAR_ITERATIONS = 10
+_SQUARINGS = 14
+
+
+def sample(
+    problem: Problem,
+    p: int,
+    count: int,
+    region: str = "omega1",
+    seed: int | Sequence[int] = 0,
+    *,
+    scale: float = 1.0,
+    first: int = 0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Starts number `first` to `first + count - 1`, of shapes (count, n, p) and (count, m, p).
+
+    "anywhere" draws Gaussian columns with E[xᵀBx] = E[yᵀCy] = scale²·I. "omega1" takes the
+    same draw and rotates the columns of y: first so that S is symmetric positive definite,
+    then in a random direction, a uniform fraction of the way to the boundary of Ω₁.
+    A start depends on the seed and its number, never on `count`.
+    """
+    n, m = problem.A.shape
+    p = checks.pair_count(p, n, m)
+    count, first = checks.whole_number(count, "count"), checks.whole_number(first, "first", 0)
+    region, scale = checks.one_of(region, "region", REGIONS), checks.positive(scale, "scale")
+    seeds = [checks.whole_number(part, "seed", 0) for part in np.atleast_1d(seed).tolist()]
+    checks.fits_in_memory(
+        8 * count * (n + m) * p, f"a draw of {count:,} starts", "draw them in parts, with first="
+    )
+    basis = problem.basis
+    if region == "omega1" and basis.levels[p - 1] == 0:
+        raise InputError(
+            f"Ω₁ is empty for p = {p}: only {np.count_nonzero(basis.levels)} correlation(s) "
+            "are above zero. Lower p, or use region='anywhere'"
+        )
+    layout = layout_for((n + m) * p)
+    # Triangular whitening is unique, so rescaling a column of the data rescales the starts.
+    unwhiten = basis.x.unwhiten * scale / np.sqrt(n), basis.y.unwhiten * scale / np.sqrt(m)
+    coherence = basis.x.unwhiten.T @ problem.A @ basis.y.unwhiten
+    shared = coherence / (basis.correlations[0] or 1), unwhiten
+    x0, y0 = np.empty((count, n, p)), np.empty((count, m, p))
+
+    def fill(low: int) -> None:
+        high = min(low + layout.capacity, count)
+        draws = _normal_rows(seeds, first + low, first + high, (n + m + p + 1, p))
+        x0[low:high], y0[low:high] = run_blocks(_shape, (region,), layout, shared, draws)
+
+    list(in_parallel(fill, list(range(0, count, layout.capacity))))
+    return x0, y0
+
+
+def _normal_rows(seeds: list[int], low: int, high: int, shape: tuple[int, int]) -> np.ndarray:
+    """Rows `low` to `high` of an endless table, drawn in pages that each have their own seed."""
+    page = max(1, 2**14 // (shape[0] * shape[1]))
+    pages = [
+        np.random.default_rng(np.random.SeedSequence(seeds, spawn_key=[number])).standard_normal(
+            (min(page, high - number * page), *shape)
+        )
+        for number in range(low // page, -(-high // page))
+    ]
+    return np.concatenate(pages)[low % page :]
+
+
+def _shape(region: str, shared: Any, draws: Array) -> State:
+    coherence, unwhiten = shared
+    n, m = coherence.shape
+    x, y, spin, fraction = draws[:n], draws[n : n + m], draws[n + m : -1], draws[-1, 0]
+    if region == "omega1":
+        S = store(mul(T(x), Dense(coherence) @ y))
+        upright = T(_polar_factor(S))
+        tilt = _tilt(
+            store(mul(S, upright)), store(spin - T(spin)), jax.scipy.special.ndtr(fraction)
+        )
+        y = store(mul(y, store(mul(upright, tilt))))
+    return apply(unwhiten, (x, y))
+
+
+def _polar_factor(S: Array) -> Array:
+    """The orthogonal Q with S·Qᵀ positive definite, by Newton's iteration with scaling."""
+
+    def improve(_: Array, Q: Array) -> Array:
+        inverse = T(inv(Q))
+        weight = store(jnp.sqrt(jnp.sqrt(squares(inverse) / squares(Q)))[None, None])
+        return (weight * Q + inverse / weight) / 2
+
+    return jax.lax.fori_loop(0, _POLAR_ITERATIONS, improve, S)
+
+
+def _tilt(P: Array, W: Array, fraction: Array) -> Array:
+    """The Cayley rotation R of a multiple of the skew W, for which P·R is still in Ω₁.
+
+    With R = (I − W)(I + W)⁻¹, that holds exactly while P⁻¹WᵀPW has no eigenvalue above 1.
+    """
+
+    def square(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        power, log_radius = carry
+        trace = total(diagonal(power))
+        power = store(power / trace)
+        return mul(power, power), log_radius + jnp.log(trace) * 0.5**k
+
+    if len(P) == 1:
+        return jnp.ones_like(P)
+    N = mul(store(mul(inv(P), T(W))), store(mul(P, W)))
+    # The trace of a high power bounds the largest eigenvalue from above, tightly.
+    _, log_radius = jax.lax.fori_loop(0, _SQUARINGS, square, (N, jnp.zeros_like(fraction)))
+    W = store(W * fraction * jnp.exp(-log_radius / 2))
+    return store(mul(identity(W) - W, inv(store(identity(W) + W))))
