@@ -22,3 +22,13 @@ from .problems import planted as planted
 from .problems import solve as solve
 from .starts import sample as sample
 from .vocabulary import OUTCOMES as OUTCOMES
+from .equilibria import equilibrium as equilibrium
+from .linearization import Linearization as Linearization
+from .linearization import linearize as linearize
+from .ensemble import Snapshots as Snapshots
+from .measures import captured as captured
+from .reports.study import report as report
+from .studies.results import Results as Results
+from .studies.results import load as load
+from .studies.runner import run as run
+from .tables.views import read_views as read_views

@@ -130,6 +130,11 @@ def worker_count() -> int:
     return max(len(devices), cores or 1)
 
 
+def become_worker() -> None:
+    """Keep this thread's work on this thread, where another scheduler owns the cores."""
+    _worker.device = current_device()
+
+
 def check_cancelled() -> None:
     """End a worker's task early once nobody waits for it, as after Ctrl-C."""
     if getattr(_worker, "cancelled", None) and _worker.cancelled.is_set():

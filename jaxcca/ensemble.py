@@ -13,7 +13,7 @@ from .flows import Flow, check_flow, checked_states
 from .frames import chart_of
 from .integration.batch import Batch
 from .integration.stepping import Controls, Status
-from .integration.trajectory import Path, checked_times
+from .integration.trajectory import checked_times
 from .problems import Problem
 from .progress import progress_bar
 from .settling import Ends, optimum_attracts, settle
@@ -80,6 +80,17 @@ class Runs:
         return "\n".join(lines)
 
 
+@dataclasses.dataclass(frozen=True)
+class Snapshots:
+    """States and residuals of many runs, time first and then start."""
+
+    t: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+    residual: np.ndarray
+    stopped: np.ndarray  # for each start: "", "diverged", "singular" or "unsettled"
+
+
 def finite_median(values: Any) -> float:
     finite = np.asarray(values)[np.isfinite(values)]
     return float(np.median(finite)) if len(finite) else np.nan
@@ -129,7 +140,7 @@ def snapshots(
     *,
     rtol: float = RTOL,
     max_steps: int = MAX_STEPS,
-) -> Path:
+) -> Snapshots:
     """The states of many runs at the times `ts`, of shapes (len(ts), count, n or m, p).
 
     The runs start at `ts[0]`. One that diverges, meets a singularity or uses up its steps
@@ -144,22 +155,21 @@ def snapshots(
     def work(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
         batch = Batch(flow, chart, x, y)
         xs, ys = (np.full((len(x), len(ts), *a.shape[1:]), np.nan) for a in (x, y))
-        xs[:, 0], ys[:, 0] = x, y
-        alive = np.arange(len(x))
-        for k, t in enumerate(ts[1:] - ts[0], 1):
+        residuals, alive = np.full((len(x), len(ts)), np.nan), np.arange(len(x))
+        for k, t in enumerate(ts - ts[0]):
             batch.clock.status[alive] = Status.RUNNING
             while len(rows := batch.running()):
                 batch.round(rows, controls._replace(t_max=t))
             alive = alive[(batch.clock.t[alive] >= t) & (batch.clock.status[alive] == Status.SPENT)]
             xs[alive, k], ys[alive, k] = chart.outward(batch.x[alive], batch.y[alive])
-        stopped = np.array(["", "", "diverged", "singular", "unsettled"])[
-            batch.clock.status.astype(int)
-        ]
-        stopped[alive] = ""
-        return xs, ys, stopped
+            residuals[alive, k] = batch.clock.residual[alive]
+        reasons = np.array(["", "", "diverged", "singular", "unsettled"])
+        batch.clock.status[alive] = Status.RUNNING
+        return xs, ys, residuals, reasons[batch.clock.status.astype(int)]
 
-    xs, ys, stopped = _in_chunks(work, x0, y0, None)
-    return Path(ts, xs.swapaxes(0, 1), ys.swapaxes(0, 1), stopped)
+    *histories, stopped = _in_chunks(work, x0, y0, None)
+    xs, ys, residuals = (history.swapaxes(0, 1) for history in histories)
+    return Snapshots(ts, xs, ys, residuals, stopped)
 
 
 def _controls(tol: float, pause: float, rtol: float, max_steps: int) -> Controls:

@@ -55,6 +55,10 @@ class Flow(eqx.Module):
         """The α in xᵀBx → αI, or None if the flow has no such limit that is known."""
         return self.theory.alpha if self.theory else None
 
+    def speed(self, problem: Problem) -> float:
+        """The size of G to expect at unit distance from an equilibrium."""
+        return float(problem.basis.levels[0]) or 1.0
+
     def with_metric(self, metric: str) -> Self:
         return dataclasses.replace(self, metric=metric)
 
@@ -96,6 +100,9 @@ class Logarithmic(Flow):
 
     multipliers: Callable[[Array], State] = eqx.field(static=True)
     orientation: Callable[[Array], Array] = eqx.field(static=True)
+
+    def speed(self, problem: Problem) -> float:
+        return 1.0
 
     def rule(self, problem: Any, x: Array, y: Array, S: Array | None = None) -> State:
         Ay = problem.A @ y

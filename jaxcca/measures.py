@@ -36,6 +36,19 @@ def in_omega1(problem: Problem, x: Any, y: Any) -> Any:
     return omega1_margin(problem, x, y) > 0
 
 
+def captured(problem: Problem, x: Any, y: Any) -> Any:
+    """The canonical correlations between the spans of x and of y, in descending order."""
+    return at_states(_captured, None, problem, x, y)
+
+
+def _captured(_: None, problem: Problem, x: Array, y: Array) -> Array:
+    S = x.T @ problem.A @ y
+    for weights, covariance in ((x, problem.B), (y, problem.C)):
+        root = jnp.linalg.cholesky(weights.T @ covariance @ weights)
+        S = jax.scipy.linalg.solve_triangular(root, S, lower=True).T
+    return jnp.linalg.svd(S, compute_uv=False)
+
+
 def _residual(flow: Flow, problem: Problem, x: Array, y: Array) -> Array:
     G = flow.rule(problem, x, y)
     return jnp.sqrt(sum(map(jnp.vdot, G, precondition(problem, *G))))

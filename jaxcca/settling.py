@@ -5,20 +5,20 @@ A run stops at `tol` only near an optimum that is known to attract. Any other go
 until it leaves again, or until its residual is down to rounding.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from . import outcomes
 from .blocks import run_blocks
-from .flows import Custom, Flow, Logarithmic
+from .flows import Custom, Flow
 from .frames import Frame, chart_of
 from .integration.batch import Batch
 from .integration.stepping import Controls, Status
+from .jacobians import velocity_jacobian
 from .outcomes import DIVERGED, SINGULAR, SUBSPACE, UNSETTLED, Reading
-from .precision import EPS, float64
+from .precision import EPS
 from .problems import Problem, solve
 
 # Float32 carries a run down to this residual; float64 takes it from there.
@@ -59,7 +59,7 @@ def optimum_attracts(flow: Flow, problem: Problem, p: int) -> bool:
             + side.unwhiten @ random.standard_normal(best.shape) * 1e-2 / np.sqrt(best.size)
             for best, side in ((exact.x, problem.basis.x), (exact.y, problem.basis.y))
         )
-        tol = 1e-8 * _speed(flow, problem)
+        tol = 1e-8 * flow.speed(problem)
         batch = Batch(flow, chart_of(flow, problem), x0[None], y0[None])
         ends = _settle(batch, problem, Controls(tol, tol, 1e-6, np.inf, 5000, 0), True)
         problem.memo[key] = bool(ends.code[0] <= SUBSPACE)
@@ -96,7 +96,7 @@ def _settle(batch: Batch, problem: Problem, controls: Controls, attracts: bool) 
 
 def _read(batch: Batch, problem: Problem, rows: np.ndarray) -> Reading:
     flow, p = batch.flow, batch.x.shape[2]
-    slack = 1e-6 + 30 * batch.clock.residual[rows] / _speed(flow, problem)
+    slack = 1e-6 + 30 * batch.clock.residual[rows] / flow.speed(problem)
     # Where rotations are a symmetry, the residual says nothing of the angle.
     rotates = flow.theory is not None and flow.theory.rotations != "none"
     limits = batch.start_lengths[rows].max(axis=1), slack, np.where(rotates, 1e-6, slack)
@@ -135,16 +135,9 @@ def _at_rest(
 
 def _spirals_out(flow: Flow, frame: Frame, x: np.ndarray, y: np.ndarray) -> bool:
     """Long implicit steps damp a growing oscillation, and can hold a run on an unstable focus."""
-    with float64():
-        values = np.linalg.eigvals(np.asarray(_jacobian(flow, frame, (x, y))))
+    values = np.linalg.eigvals(velocity_jacobian(flow, frame, np.vstack([x, y]), len(x)))
     growing = values.real > 1e-7 * np.abs(values).max()
     return bool((growing & (np.abs(values.imag) > 1e-3 * values.real)).any())
-
-
-@jax.jit
-def _jacobian(flow: Flow, frame: Frame, state: Any) -> jax.Array:
-    flat, unravel = ravel_pytree(state)
-    return jax.jacfwd(lambda u: ravel_pytree(frame.velocity(flow, unravel(u)))[0])(flat)
 
 
 def _descend_in_float32(batch: Batch, controls: Controls) -> None:
@@ -159,10 +152,4 @@ def _descend_in_float32(batch: Batch, controls: Controls) -> None:
         batch.float32_round(np.flatnonzero(in_range), rough)
     smooth = (clock.status == Status.PAUSED) & (clock.t > 0)
     clock.status[:], clock.target[:] = Status.RUNNING, controls.pause
-    clock.bound[:] *= np.sqrt(np.finfo(np.float32).eps / EPS)
     batch.restart(np.flatnonzero(~smooth), x0[~smooth], y0[~smooth])
-
-
-def _speed(flow: Flow, problem: Problem) -> float:
-    """The size of G at unit distance from an equilibrium."""
-    return 1.0 if isinstance(flow, Logarithmic) else float(problem.basis.levels[0]) or 1.0

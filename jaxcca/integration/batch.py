@@ -12,8 +12,10 @@ from .stepping import Clock, Controls, Status, advance
 
 # Beyond this range of column lengths, cubes and squared norms leave float64's range.
 START_RANGE = 1e-30, 1e30
-# Each solver that is not in the lead may take this share of a run's work, to prove itself.
-_TRIAL_SHARE = 1 / 8
+# Each stiff solver that is not in the lead may take this share of a run's work, to prove itself.
+_TRIAL_SHARE = 1 / 5
+_EXPLICIT, _DENSE = 0, 2
+_EXPLICIT_ROUND, _STIFF_ROUND = 256, 24  # steps
 _MAX_DENSE_SIZE = 3000
 
 
@@ -36,59 +38,61 @@ class Batch:
         self.clock = Clock(*self.table.T)  # views of the table's columns
 
         # Work is counted in evaluations of the field; a dense step is priced by its flops.
-        dense_step = 20 * size + size**2 / 12
-        stages = int(np.clip(dense_step / 5, 20, 1000))
-        self._solvers: list[tuple[Solver, Layout, int, float]] = [
-            (UnrolledTsit5(), self.layout, 256, 0.0),
-            (Chebyshev(stages), self.layout, 24, 24 * 40.0),
-            (Rodas4(), Layout(1, 8), 24, 24 * dense_step if size <= _MAX_DENSE_SIZE else np.inf),
+        self._dense_work = 20 * size + size**2 / 12 if size <= _MAX_DENSE_SIZE else np.inf
+        self._solvers: list[tuple[Solver, Layout, int]] = [
+            (UnrolledTsit5(), self.layout, _EXPLICIT_ROUND),
+            (Chebyshev(int(np.clip(self._dense_work / 5, 20, 1000))), self.layout, _STIFF_ROUND),
+            (Rodas4(), Layout(1, 8), _STIFF_ROUND),
         ]
         self._work = np.zeros((len(x0), 3))
+        self._trial_work = np.zeros((len(x0), 3))
         self._pace = np.zeros((len(x0), 3))  # flow time per unit of work, in the latest round
-        self._step = np.zeros((len(x0), 3))
-        self._last = np.zeros(len(x0), dtype=int)
+        self._explicit_step = np.full(len(x0), np.inf)
 
     def running(self) -> np.ndarray:
         return np.flatnonzero(self.clock.status == Status.RUNNING)
 
     def used_implicit(self, rows: np.ndarray) -> np.ndarray:
-        return self._work[rows, 2] > 0
+        return self._work[rows, _DENSE] > 0
 
     def round(self, rows: np.ndarray, controls: Controls) -> None:
-        """Advance the given runs by a bounded number of steps."""
-        choice = self._choose(rows)
-        for index, (solver, layout, steps, trial) in enumerate(self._solvers):
-            chosen = rows[choice == index]
-            if not len(chosen):
-                continue
+        """Advance the given runs by a bounded number of steps, each by its fastest solver."""
+        leader = self._pace[rows].argmax(axis=1)
+        price = _STIFF_ROUND * np.array([np.inf, 30, self._dense_work])
+        allowance = _TRIAL_SHARE * self._work[rows].sum(axis=1, keepdims=True)
+        due = (self._trial_work[rows] + price < allowance) & (np.arange(3) != leader[:, None])
+        choice = np.where(due.any(axis=1), due.argmax(axis=1), leader)
+        for index in np.unique(choice):
             check_cancelled()
-            before = Clock(*self.table[chosen].T)
-            if index == 0:  # the step of a stiff solver would be far too long
-                returning = chosen[self._last[chosen] != 0]
-                self.clock.h[returning] = np.minimum(self.clock.h, self._step[:, 0])[returning]
-            self._advance(chosen, solver, layout, controls._replace(round_steps=steps), np.float64)
-            after = Clock(*self.table[chosen].T)
-            work = after.evaluations - before.evaluations
-            if isinstance(solver, Rodas4):
-                work = trial / steps * np.maximum(after.steps - before.steps, 1)
+            chosen = rows[choice == index]
+            work = self._timed_round(chosen, index, controls)
             self._work[chosen, index] += work
-            # A round that was cut short, by a pause or a deadline, says little of the pace.
-            whole = after.steps - before.steps >= steps / 4
-            self._pace[chosen[whole], index] = ((after.t - before.t) / work)[whole]
-            self._step[chosen, index], self._last[chosen] = after.h, index
+            self._trial_work[chosen, index] += work * (leader[choice == index] != index)
+
+    def _timed_round(self, rows: np.ndarray, index: int, controls: Controls) -> np.ndarray:
+        solver, layout, steps = self._solvers[index]
+        if index == _EXPLICIT:  # the step of a stiff solver would be far too long
+            self.clock.h[rows] = np.minimum(self.clock.h[rows], self._explicit_step[rows])
+        before = self.table[rows]
+        self._advance(rows, solver, layout, controls._replace(round_steps=steps), np.float64)
+        gained = Clock(*(self.table[rows] - before).T)
+        work = (
+            self._dense_work * np.maximum(gained.steps, 1)
+            if index == _DENSE
+            else gained.evaluations
+        )
+        # A round that was cut short, by a pause or a deadline, says little of the pace.
+        whole = gained.steps >= steps / 4
+        self._pace[rows[whole], index] = (gained.t / work)[whole]
+        if index == _EXPLICIT:
+            self._explicit_step[rows] = self.clock.h[rows]
+        return work
 
     def float32_round(self, rows: np.ndarray, controls: Controls) -> None:
         self._advance(rows, UnrolledTsit5(), self.layout, controls, np.float32)
 
     def restart(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
         self.x[rows], self.y[rows], self.table[rows] = x, y, 0
-
-    def _choose(self, rows: np.ndarray) -> np.ndarray:
-        work = self._work[rows]
-        trials = np.array([trial for *_, trial in self._solvers])
-        due = work + trials < _TRIAL_SHARE * work.sum(axis=1, keepdims=True)
-        due[:, 0] &= self._pace[rows, 0] > 1e-2 * self._pace[rows].max(axis=1)
-        return np.where(due.any(axis=1), due.argmax(axis=1), self._pace[rows].argmax(axis=1))
 
     def _advance(
         self, rows: np.ndarray, solver: Solver, layout: Layout, controls: Controls, dtype: type

@@ -14,6 +14,8 @@ from ..flows import Flow, Logarithmic, State
 from ..frames import Frame
 from .solvers import Memory, Solver
 
+# Growth by this factor counts as an escape. Much beyond it, rounding swamps S = xᵀAy.
+ESCAPE = 1e6
 # The rate is the slope of log r over its last fall by this factor.
 RATE_WINDOW = 30.0
 # A step's error is also held to this share of its own length. Close to an equilibrium that
@@ -154,7 +156,7 @@ def _begin(
         settled_at=jnp.where(residual <= controls.tol, clock.t, jnp.nan),
         rate=jnp.full_like(h, jnp.nan),
         anchor_log=jnp.log(residual),
-        bound=jnp.maximum(norm, 1) / jnp.sqrt(jnp.finfo(norm.dtype).eps),
+        bound=ESCAPE * jnp.maximum(norm, 1),
     )
     clock = select(clock.evaluations == 0, fresh, clock)
     undefined = ~jnp.isfinite(residual)

@@ -18,7 +18,7 @@ from ..flows import Custom, Flow, Logarithmic, State, check_flow, checked_states
 from ..frames import Dense, Frame, Whitened, apply
 from ..problems import Problem
 from .solvers import Rodas4
-from .stepping import norm_of
+from .stepping import ESCAPE, norm_of
 
 _STOPS = ("", "diverged", "singular", "unsettled")
 
@@ -112,7 +112,7 @@ def _solve(
     start = apply((P, Q), start)
     fixed_frame, fixed_start = jax.lax.stop_gradient((frame, start))
     size, eps = norm_of(fixed_start), jnp.finfo(ts.dtype).eps
-    bound = jnp.maximum(size, 1) / jnp.sqrt(eps)
+    bound = ESCAPE * jnp.maximum(size, 1)
 
     def field(t: Array, state: State, args: Any) -> State:
         return apply(args[1], args[0].rule(flow, state))

@@ -1,0 +1,89 @@
+"""A study's summary.csv, report.html and terminal table."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import tomli_w
+
+from ..statistics import wilson
+from ..studies.results import Results
+from ..tables.writing import write_csv
+from ..vocabulary import OUTCOMES
+from .page import number, save_figures, write_page
+from .study_figures import study_figures
+
+_PAGE_ROWS = 500
+
+
+def report(results: Results | str | Path) -> Path:
+    """Write summary.csv, figures/ and report.html into a result folder; return the page."""
+    results = results if isinstance(results, Results) else Results(results)
+    write_csv(results.path / "summary.csv", results.summary)
+    figures = list(study_figures(results))
+    images = save_figures(results.path, {name: figure for name, _, figure in figures})
+    write_page(
+        results.path / "report.html",
+        "study.html",
+        title=results.path.resolve().name,
+        headline=headline(results),
+        table=overview(results, _PAGE_ROWS),
+        cells=len(results.config),
+        failures=list(results.failures.items())[:_PAGE_ROWS],
+        correlations=correlation_lines(results),
+        figures=[(images[name], caption) for name, caption, _ in figures],
+        config=tomli_w.dumps(results.config.as_document()),
+        environments=results.environments,
+    )
+    return results.path / "report.html"
+
+
+def headline(results: Results) -> str:
+    table = results.summary
+    line = f"{len(table):,} cell{'s' * (len(table) > 1)}, {table['starts'].sum():,} starts"
+    for status in ("unfinished", "failed"):
+        if count := (table["status"] == status).sum():
+            line += f"; {count:,} {status}"
+    return line
+
+
+def overview(results: Results, limit: int) -> pd.DataFrame:
+    """The first cells of the summary, as text for a reader."""
+    table = results.summary.head(limit)
+    keys = list(dict.fromkeys(["flow", "metric", *results.config.axes]))
+    shown = table[keys].map(number).rename(columns=lambda key: key.rpartition(".")[2])
+    shown["verdict"] = table["verdict"].where(table["status"] != "failed", "failed")
+    shown["rate predicted"] = table["rate_predicted"].map(number)
+    if table["starts"].any():
+        shown.insert(len(keys), "outcomes (95% interval)", table.apply(_shares, axis=1))
+        shown["rate measured"] = table["rate_measured"].map(number)
+        shown["median time"] = table["time_median"].map(number)
+    return shown
+
+
+def correlation_lines(results: Results) -> list[str]:
+    """What the runs recovered, where all cells have the same problem."""
+    notes = [note for note in results.notes.values() if "correlations" in note and "exact" in note]
+    if not notes or any(note["exact"] != notes[0]["exact"] for note in notes):
+        return []
+    worst = max(notes, key=lambda note: sum(note["exact"]) - sum(note["correlations"]))
+    return [
+        f"{label} {', '.join(f'{rho:.5f}' for rho in worst[name])}"
+        for label, name in (
+            ("Correlations reached by the runs:", "correlations"),
+            ("Exact canonical correlations:    ", "exact"),
+        )
+    ]
+
+
+def _shares(row: Any) -> str:
+    lines = []
+    for name in (name for name in OUTCOMES if row[name]):
+        low, high = wilson(row[name], row["starts"])
+        share = row[name] / row["starts"]
+        # Rounding must not show a rare failure as 0% or 100%.
+        digits = 1 if min(share, 1 - share) > 5e-4 or share == 1 else len(str(row["starts"])) - 2
+        lines.append(
+            f"{name} {100 * share:.{digits}f}% ({100 * low:.{digits}f}–{100 * high:.{digits}f})"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,58 @@
+"""What all figures share."""
+
+import math
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from ..vocabulary import OUTCOMES
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+_PALETTE = ["#0072B2", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", "#D55E00", "#E69F00", "#999999"]
+OUTCOME_COLOURS = dict(zip(OUTCOMES, _PALETTE, strict=True))
+BLUE, RED, GREY = _PALETTE[0], _PALETTE[5], _PALETTE[7]
+
+
+def line_style(index: int) -> dict[str, Any]:
+    colour = matplotlib.color_sequences["tab10"][index % 10]
+    return {"color": colour, "marker": "os^vDPX"[index % 7], "markersize": 4}
+
+
+def plain(text: Any) -> str:
+    """Users' text, which Matplotlib must not read as mathematics or as a hidden label."""
+    return str(text).replace("$", r"\$").replace("_", "\u200b_", str(text).startswith("_"))
+
+
+def panels(
+    count: int = 1, columns: int = 3, size: tuple[float, float] = (3.4, 2.7), **options: Any
+) -> tuple[Figure, list[Any]]:
+    """A figure outside pyplot's global state, and its `count` axes."""
+    columns = min(count, columns)
+    rows = math.ceil(count / columns)
+    figure = Figure((max(size[0] * columns, 5), size[1] * rows + 0.4), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    for used in axes[:count]:
+        used.spines[["top", "right"]].set_visible(False)
+        used.tick_params(labelsize=8, which="both")
+    return figure, axes[:count]
+
+
+def legend(figure: Figure) -> None:
+    entries = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if 0 < len(entries) <= 30:
+        columns = max(1, int(figure.get_figwidth() / (0.6 + 0.065 * max(map(len, entries)))))
+        figure.legend(
+            entries.values(),
+            entries,
+            loc="outside lower center",
+            ncols=columns,
+            fontsize=8,
+            frameon=False,
+        )

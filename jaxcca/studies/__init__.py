@@ -1,0 +1,1 @@
+"""Studies and sweeps: from a config file to a result folder."""

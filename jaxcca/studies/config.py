@@ -1,0 +1,291 @@
+"""The config file: its schema, its overrides, and the cells of its sweep."""
+
+import copy
+import dataclasses
+import difflib
+import functools
+import itertools
+import math
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+from pydantic import Field
+
+from ..checks import InputError
+
+MAX_CELLS = 250_000
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Ridge = Annotated[float, Field(ge=0)]
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False
+    )
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, float) and value.is_integer():
+            return int(value)  # count = 1e6
+        if isinstance(value, str) and info.field_name in ("x", "y"):
+            return [name.strip() for name in value.split(",")]
+        free_text = info.field_name in ("file", "y_file") or ":" in str(value)
+        return value.strip().lower() if isinstance(value, str) and not free_text else value
+
+
+class ProblemConfig(_Section):
+    correlations: (
+        Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] | None
+    ) = None
+    n: Count | None = None
+    m: Count | None = None
+    condition: Annotated[float, Field(ge=1, le=1e12)] | None = None
+    gap: Annotated[float, Field(ge=0, le=1)] | None = None
+    dataset: Literal["digits", "linnerud"] | None = None
+    file: str | None = None
+    y_file: str | None = None
+    x: list[str] | None = None
+    y: list[str] | None = None
+    ridge: Ridge | list[Ridge] | None = None
+    drop_missing: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> "ProblemConfig":
+        given = set(self.model_dump(exclude_none=True))
+        if self.file:
+            source, allowed = (
+                "a file",
+                {"file", "y_file", "x", "y", "ridge", "drop_missing", "decimal", "header"},
+            )
+        elif self.dataset:
+            source, allowed = "a dataset", {"dataset", "ridge"}
+        elif self.correlations or self.n:
+            source, allowed = "a planted problem", {"correlations", "n", "m", "condition", "gap"}
+        else:
+            raise ValueError("needs one of correlations, n, file or dataset")
+        if extra := sorted(given - allowed):
+            raise ValueError(
+                f"{extra[0]} does not go with {source}; allowed: {', '.join(sorted(allowed))}"
+            )
+        return self
+
+
+class StartsConfig(_Section):
+    count: Annotated[int, Field(ge=1, le=10**10)] = 1024
+    region: Literal["omega1", "anywhere"] = "omega1"
+    scale: Annotated[float, Field(ge=1e-20, le=1e20)] = 1.0
+
+
+class SolverConfig(_Section):
+    tol: Annotated[float, Field(ge=1e-13)] = 1e-6
+    rtol: Annotated[float, Field(ge=1e-13, le=1e-3)] = 1e-6
+    t_max: Positive | None = None
+    max_steps: Count = 20_000
+    dtype: Literal["float64", "float32"] = "float64"
+
+
+class Cell(_Section):
+    """One point of a sweep."""
+
+    flow: str = "eq16"
+    metric: Literal["euclidean", "riemannian"] | None = None  # by default, the flow's own
+    p: Count
+    seed: Annotated[int, Field(ge=0)] = 0
+    repeat: Annotated[int, Field(ge=0)] = 0
+    mode: Literal["survey", "linearize"] = "survey"
+    problem: ProblemConfig
+    starts: StartsConfig = StartsConfig()
+    solver: SolverConfig = SolverConfig()
+
+    @property
+    def count(self) -> int:
+        return self.starts.count if self.mode == "survey" else 0
+
+
+_SECTIONS = {"problem": ProblemConfig, "starts": StartsConfig, "solver": SolverConfig}
+KEYS = [name for name in Cell.model_fields if name not in _SECTIONS] + [
+    f"{section}.{name}" for section, model in _SECTIONS.items() for name in model.model_fields
+]
+_WHOLE_KEYS = ("p", "seed", "repeat", "problem.n", "problem.m", "starts.count", "solver.max_steps")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A checked config, with every default and range written out. Keys are dotted."""
+
+    fixed: dict[str, Any]
+    axes: dict[str, list[Any]]
+    folder: Path  # where relative paths and rule modules are sought
+
+    def __len__(self) -> int:
+        return math.prod(map(len, self.axes.values()))
+
+    def values(self, index: int) -> dict[str, Any]:
+        """Cell `index`; the last axis varies fastest."""
+        swept = {}
+        for key, options in reversed(self.axes.items()):
+            index, position = divmod(index, len(options))
+            swept[key] = options[position]
+        return self.fixed | swept
+
+    def cell(self, index: int) -> Cell:
+        return _validated(self.values(index))
+
+    def distinct(self, *keys: str) -> Iterator[Cell]:
+        """One cell for each combination of the given keys."""
+        varied, first = [key for key in keys if key in self.axes], self.values(0)
+        for combination in itertools.product(*(self.axes[key] for key in varied)):
+            yield _validated(first | dict(zip(varied, combination, strict=True)))
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """The number of starts in each cell."""
+        count, mode = (self.column(key) for key in ("starts.count", "mode"))
+        return np.where(mode == "survey", count, 0).astype(np.int64)
+
+    def column(self, key: str) -> np.ndarray:
+        """A key's value in every cell."""
+        options = self.axes.get(key, [self.fixed.get(key)])
+        shape = [len(values) if name == key else 1 for name, values in self.axes.items()]
+        held = np.fromiter(options, dtype=object, count=len(options)).reshape(shape)
+        return np.broadcast_to(held, tuple(map(len, self.axes.values()))).ravel()
+
+    def as_document(self) -> dict[str, Any]:
+        return _nested(self.fixed) | ({"sweep": self.axes} if self.axes else {})
+
+
+def read_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """From a TOML file or a dictionary. Each override is KEY=VALUE."""
+    if isinstance(source, Mapping):
+        document, folder = copy.deepcopy(dict(source)), Path.cwd()
+    else:
+        try:
+            document = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot read the config {source}: {error}") from None
+        folder = Path(source).resolve().parent
+    flat = _flattened(document)
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not equals:
+            raise InputError(f"an override must be KEY=VALUE; got {override!r}")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text  # a bare word
+        if key in ("problem.file", "problem.y_file") and isinstance(value, str):
+            value = str(Path(value).resolve())
+        flat.pop(f"sweep.{key.lower()}", None)
+        flat |= _flattened({key: value})
+    return _resolved(flat, folder)
+
+
+def _resolved(flat: dict[str, Any], folder: Path) -> Config:
+    if "repeats" in flat:
+        repeats = flat.pop("repeats")
+        if type(repeats) is not int or repeats < 1 or "sweep.repeat" in flat:
+            raise InputError("repeats: must be a whole number, at least 1, without sweep.repeat")
+        flat["sweep.repeat"] = {"linear": [0, repeats - 1, repeats]}
+    for key in flat:
+        _check_key(key)
+    sweep = {
+        key.removeprefix("sweep."): flat.pop(key) for key in list(flat) if key.startswith("sweep.")
+    }
+    cells = math.prod(_axis_length(key, axis) for key, axis in sweep.items())
+    if cells > MAX_CELLS:
+        raise InputError(
+            f"sweep: {cells:,} cells are past the limit of {MAX_CELLS:,}; split the sweep"
+        )
+    axes = {key: _expanded(key, axis) for key, axis in sweep.items()}
+    first = flat | {key: options[0] for key, options in axes.items()}
+
+    def tidy(changes: dict[str, Any]) -> dict[str, Any]:
+        values = _flattened(_validated(first | changes).model_dump(exclude_none=True))
+        paths = {key: values[key] for key in ("problem.file", "problem.y_file") if key in values}
+        return values | {
+            key: str((folder / Path(path).expanduser()).resolve()) for key, path in paths.items()
+        }
+
+    fixed = {key: value for key, value in tidy({}).items() if key not in axes}
+    for key, options in axes.items():
+        tidied = [tidy({key: option})[key] for option in options]
+        axes[key] = list({repr(value): value for value in tidied}.values())
+    return Config(fixed, axes, folder)
+
+
+def _check_key(key: str) -> None:
+    bare = key.removeprefix("sweep.")
+    if bare in KEYS:
+        return
+    if bare in _SECTIONS or bare == "sweep":
+        raise InputError(f"{key}: must be a table, written [{bare}]")
+    section = bare.rpartition(".")[0]
+    allowed = [k for k in KEYS if k.rpartition(".")[0] == section] if section in _SECTIONS else KEYS
+    close = [k for k in KEYS if k.endswith(f".{bare}")] or difflib.get_close_matches(
+        bare, [*KEYS, "repeats"], 1
+    )
+    hint = f" (did you mean {close[0]}?)" if close else ""
+    raise InputError(f"{key}: unknown key{hint}; allowed: {', '.join(allowed)}")
+
+
+def _axis_length(key: str, axis: Any) -> int:
+    if isinstance(axis, list) and axis:
+        return len(axis)
+    match list(axis.items()) if isinstance(axis, dict) else None:
+        case [(kind, [int() | float() as low, int() | float() as high, int() as count])]:
+            if count > 0 and math.isfinite(low + high) and (kind == "linear" or min(low, high) > 0):
+                return count
+    raise InputError(
+        f"sweep.{key}: must be a list of values, {{linear = [first, last, count]}} or "
+        f"{{log = [first, last, count]}} with positive ends; got {axis!r}"
+    )
+
+
+def _expanded(key: str, axis: Any) -> list[Any]:
+    if isinstance(axis, list):
+        return axis
+    ((kind, ends),) = axis.items()
+    values = np.linspace(*ends) if kind == "linear" else np.geomspace(*ends)
+    return [round(value) if key in _WHOLE_KEYS else float(f"{value:.12g}") for value in values]
+
+
+def _flattened(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in document.items():
+        key = prefix + str(name).lower()
+        if isinstance(value, Mapping) and set(value) not in ({"linear"}, {"log"}):
+            flat |= _flattened(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    document: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (document.setdefault(section, {}) if section else document)[name] = value
+    return document
+
+
+def _validated(flat: Mapping[str, Any]) -> Cell:
+    try:
+        return Cell.model_validate({"problem": {}} | _nested(flat))
+    except pydantic.ValidationError as failure:
+        error = failure.errors()[0]
+        key = ".".join(map(str, error["loc"][: 2 if error["loc"][0] in _SECTIONS else 1]))
+        message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if error["type"] == "missing":
+            message = "is required: the number of canonical pairs, 1 or more"
+        elif key in flat:
+            message += f"; got {flat[key]!r}"
+        raise InputError(f"{key}: {message}") from None

@@ -1,0 +1,1 @@
+"""Reading two views of data from users' files."""

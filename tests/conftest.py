@@ -1,0 +1,61 @@
+import os
+import tempfile
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcca as jc
+
+# The two test workers, and the commands that they start, share compiled code and two cores.
+_run = os.environ.get("PYTEST_XDIST_TESTRUNUID", str(os.getpid()))
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/jaxcca-tests-{_run}")
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_blas_thread():
+    import scipy.linalg  # noqa: F401  (loads its BLAS, so that the limit reaches it)
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1):
+        yield
+
+
+@pytest.fixture(scope="session")
+def problem():
+    return jc.planted([0.9, 0.7, 0.5, 0.3, 0.1], n=6, condition=4, seed=1)
+
+
+@pytest.fixture(scope="session")
+def linnerud():
+    from sklearn.datasets import load_linnerud
+
+    data = load_linnerud(as_frame=True)
+    return data.target, data.data
+
+
+@pytest.fixture
+def views():
+    random = np.random.default_rng(0)
+    shared = random.standard_normal((300, 3)) * [2, 1, 0.5]
+    X, Y = (
+        shared @ random.standard_normal((3, k)) + random.standard_normal((300, k)) for k in (6, 5)
+    )
+    return X, Y
+
+
+@pytest.fixture
+def compilations(caplog):
+    """Call it to count the compilations since the last call."""
+
+    def count():
+        found = sum(record.message.startswith("Compiling") for record in caplog.records)
+        caplog.clear()
+        return found
+
+    jax.config.update("jax_log_compiles", True)
+    yield count
+    jax.config.update("jax_log_compiles", False)
