@@ -32,3 +32,6 @@ from .studies.results import Results as Results
 from .studies.results import load as load
 from .studies.runner import run as run
 from .tables.views import read_views as read_views
+from . import plots as plots
+from .estimators.kernel import KernelCCA as KernelCCA
+from .estimators.linear import CCA as CCA

@@ -69,6 +69,65 @@ def report(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
 
 
 @app.command()
+def fit(
+    file: Annotated[Path, Argument(help="A CSV, TSV, Parquet or NumPy table.")],
+    y_file: Annotated[Path | None, Argument(help="A second table, for Y.")] = None,
+    x: Annotated[
+        str, Option(metavar="NAMES", help="X's columns: names or patterns, as a,b,c*.")
+    ] = "",
+    y: Annotated[str, Option(metavar="NAMES", help="Y's columns.")] = "",
+    components: Annotated[int | None, Option(min=1, help="Default: all; 2 with a kernel.")] = None,
+    ridge: Annotated[float | None, Option(min=0, help="Regularisation of both views.")] = None,
+    kernel: Annotated[str | None, Option(help="linear, rbf, poly or homogeneous.")] = None,
+    gamma: Annotated[float | None, Option(help="The kernel's γ. Default: from the data.")] = None,
+    solver: Annotated[str, Option(help="exact, or the name of a flow.")] = "exact",
+    permutations: Annotated[int, Option(min=0, help="Add a permutation test of this size.")] = 0,
+    drop_missing: Annotated[bool, Option("--drop-missing", help="Skip incomplete rows.")] = False,
+    decimal: Annotated[str | None, Option(help="The decimal mark, if it is ambiguous.")] = None,
+    header: Annotated[bool | None, Option(help="Whether a row of numbers is the header.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Save variates and figures.")] = None,
+    seed: Seed = 0,
+) -> None:
+    """Canonical correlation analysis of your own table."""
+    import csv
+    import json
+
+    from .checks import InputError
+    from .estimators.kernel import KernelCCA
+    from .estimators.linear import CCA
+    from .reports import fit as output
+    from .tables.views import read_views
+
+    if (kernel and permutations) or (gamma is not None and not kernel):
+        raise InputError("--gamma needs --kernel, and --permutations is for linear CCA only")
+    x_names, y_names = (
+        [n for n in next(csv.reader([s], skipinitialspace=True)) if n] for s in (x, y)
+    )
+    X, Y = read_views(
+        file,
+        x_names,
+        y_names,
+        y_path=y_file,
+        drop_missing=drop_missing,
+        decimal=decimal,
+        header=header,
+    )
+    model: Any = CCA(components, ridge=ridge or 0.0)
+    if kernel:
+        model = KernelCCA(components or 2, kernel=kernel, gamma=gamma, ridge=ridge)
+    model.set_params(solver=solver, random_state=seed).fit(X, Y)
+    p_values = model.permutation_test(X, Y, permutations) if permutations else None
+    found = output.record(model, len(X), p_values)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        output.print_summary(found)
+    if out:
+        output.save(out, model, X, Y, found)
+
+
+@app.command()
 def flows() -> None:
     """List the flows and their equations."""
     from .catalogue import FLOWS

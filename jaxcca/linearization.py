@@ -62,6 +62,13 @@ class Linearization:
             "stable": int((values.real < -errors).sum()),
         }
 
+    @property
+    def max_step(self) -> float:
+        """The largest step at which Euler's method keeps this equilibrium stable; else NaN."""
+        values = self._spectrum.transverse
+        stable = self.verdict.startswith("stable")
+        return float((-2 * values.real / np.abs(values) ** 2).min()) if stable else np.nan
+
     def __repr__(self) -> str:
         return f"Linearization({self.verdict}, rate={self.rate:.6g}: {self.reason})"
 

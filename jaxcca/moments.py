@@ -70,15 +70,21 @@ class Moments:
         n = len(self.names[0])
         return slice(n, None) if side else slice(n)
 
+    def scale(self, side: int) -> np.ndarray:
+        """Each column's standard deviation; zero where it varies by rounding alone."""
+        columns = self.columns(side)
+        scale = np.hypot.reduce(self.root[:, columns], axis=0, initial=0.0) / np.sqrt(self.rows - 1)
+        return np.where(scale > self.rounding[columns] * np.abs(self.mean[columns]) / 2, scale, 0)
+
     def standardized(
         self, side: int, *, drop_dependent: bool
     ) -> tuple[View, np.ndarray, list[str]]:
         """One view's usable columns, the root of their correlations, and notes on the rest."""
         columns, names = self.columns(side), self.names[side]
         root, mean = self.root[:, columns] / np.sqrt(self.rows - 1), self.mean[columns]
-        scale = np.hypot.reduce(root, axis=0, initial=0.0)
+        scale = self.scale(side)
         noise = self.rounding[columns] * np.hypot(mean, scale)
-        varies = scale > noise / 2
+        varies = scale > 0
         notes = [f"{names[j]} (constant)" for j in np.flatnonzero(~varies)]
         kept = np.flatnonzero(varies)
         if not len(kept):
@@ -176,7 +182,7 @@ def _root_from_rows(
 def condition_of(factor: np.ndarray) -> float:
     """Estimate the condition number of `factor.T @ factor`, rescaled to a unit diagonal."""
     unit = factor / np.linalg.norm(factor, axis=0)
-    reciprocal, _ = scipy.linalg.lapack.dpocon(unit, np.abs(unit.T @ unit).sum(axis=0).max())
+    reciprocal, _ = scipy.linalg.lapack.dpocon(unit, np.linalg.norm(unit.T @ unit, 1))
     return 1 / max(reciprocal, 1e-300)
 
 

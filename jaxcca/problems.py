@@ -44,7 +44,7 @@ class Problem:
             vars(self).update(A=A, B=B, C=C)
         else:
             self._store(A.copy(), _symmetric(B, "B"), _symmetric(C, "C"))
-            self._roots  # noqa: B018  (refuses a B or C that is not positive definite)
+            self.roots  # noqa: B018  (refuses a B or C that is not positive definite)
 
     @classmethod
     def from_data(cls, X: Any, Y: Any, ridge: float | tuple[float, float] = 0.0) -> "Problem":
@@ -67,14 +67,15 @@ class Problem:
             *(moments.standardized(side, drop_dependent=ridges[side] == 0) for side in (0, 1)),
             strict=True,
         )
-        _refuse_forced_correlations(moments, [len(view.kept) for view in views], ridges)
+        shape = f"{moments.rows} rows and {len(moments.names[0])} + {len(moments.names[1])} columns"
+        refuse_forced_correlations(moments.rows - 1, [len(v.kept) for v in views], ridges, shape)
         warn_left_out(notes[0] + notes[1])
         (x_span, x_root), (y_span, y_root) = map(_ridged_qr, roots, ridges)
         basis = Basis.of(x_span.T @ y_span, x_root, y_root)
         np.minimum(basis.correlations, 1.0, out=basis.correlations)
         problem = object.__new__(cls)
         problem._store(roots[0].T @ roots[1], x_root.T @ x_root, y_root.T @ y_root)
-        vars(problem).update(basis=basis, views=views)
+        vars(problem).update(basis=basis, views=views, roots=(x_root, y_root))
         return problem
 
     @property
@@ -87,9 +88,12 @@ class Problem:
 
     @functools.cached_property
     def basis(self) -> Basis:
-        x_root, y_root = self._roots
-        half = scipy.linalg.solve_triangular(x_root, self.A, trans="T")
-        return Basis.of(scipy.linalg.solve_triangular(y_root, half.T, trans="T").T, x_root, y_root)
+        return Basis.of(self.coherence(), *self.roots)
+
+    def coherence(self) -> np.ndarray:
+        """A, whitened by the Cholesky factors `roots` of B and C."""
+        half = scipy.linalg.solve_triangular(self.roots[0], self.A, trans="T")
+        return scipy.linalg.solve_triangular(self.roots[1], half.T, trans="T").T
 
     @functools.cached_property
     def memo(self) -> dict[Any, Any]:
@@ -97,7 +101,7 @@ class Problem:
         return {}
 
     @functools.cached_property
-    def _roots(self) -> tuple[np.ndarray, np.ndarray]:
+    def roots(self) -> tuple[np.ndarray, np.ndarray]:
         return _cholesky(self.B, "B"), _cholesky(self.C, "C")
 
     def _store(self, A: np.ndarray, B: np.ndarray, C: np.ndarray) -> None:
@@ -189,12 +193,14 @@ def _ridged_qr(root: np.ndarray, ridge: float) -> tuple[np.ndarray, np.ndarray]:
     return span[: len(root)] * signs, factor * signs[:, None]
 
 
-def _refuse_forced_correlations(moments: Moments, ranks: list[int], ridges: list[float]) -> None:
+def refuse_forced_correlations(
+    freedom: int, ranks: list[int], ridges: list[float], shape: str
+) -> None:
+    """`freedom` is the dimension of the space of variates: the rows, less one if centred."""
     unridged = [rank for rank, ridge in zip(ranks, ridges, strict=True) if ridge == 0]
-    if unridged and sum(unridged) + (len(unridged) == 1) >= moments.rows:
-        n, m = map(len, moments.names)
+    if unridged and sum(unridged) + (len(unridged) == 1) > freedom:
         raise TooFewRowsError(
-            f"too few rows: with {moments.rows} rows and {n} + {m} columns, the shape alone "
+            f"too few rows: with {shape}, the shape alone "
             "forces correlations of 1. Set a ridge for both views (such as ridge=0.1), "
             "use fewer columns, or add rows"
         )

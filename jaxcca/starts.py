@@ -55,8 +55,7 @@ def sample(
     layout = layout_for((n + m) * p)
     # Triangular whitening is unique, so rescaling a column of the data rescales the starts.
     unwhiten = basis.x.unwhiten * scale / np.sqrt(n), basis.y.unwhiten * scale / np.sqrt(m)
-    coherence = basis.x.unwhiten.T @ problem.A @ basis.y.unwhiten
-    shared = coherence / (basis.correlations[0] or 1), unwhiten
+    shared = problem.coherence() / (basis.correlations[0] or 1), unwhiten
     x0, y0 = np.empty((count, n, p)), np.empty((count, m, p))
 
     def fill(low: int) -> None:

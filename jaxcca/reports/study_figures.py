@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
@@ -17,6 +18,11 @@ from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, line_style, panels,
 
 _MAX_NAMED_CELLS = 40
 _MAX_FACETS = 12
+_MAPS = {
+    "optimal": ("share optimal", "The share of starts that find the leading subspace"),
+    "stable": ("share stable", "The share of cells whose optimum is found stable"),
+    "rate_predicted": ("predicted rate", "The mean predicted rate, negative where unstable"),
+}
 
 Captioned = tuple[str, str, Figure]
 
@@ -26,7 +32,11 @@ def study_figures(results: Results) -> Iterator[Captioned]:
     table = results.summary[results.summary["verdict"].ne("") | results.summary["starts"].gt(0)]
     axes = [key for key, options in results.config.axes.items() if len(options) > 1]
     names = table[axes or ["flow", "metric"]].apply(cell_name, axis=1) if len(table) else ""
-    table = table.assign(name=names, optimal=table[list(OPTIMAL)].sum(axis=1))
+    table = table.assign(
+        name=names,
+        optimal=table[list(OPTIMAL)].sum(axis=1) / table["starts"],
+        stable=table["verdict"].str.startswith("stable").astype(float),
+    )
     surveyed = table[table["starts"] > 0]
     if 0 < len(surveyed) <= _MAX_NAMED_CELLS:
         yield "outcomes", "Where the starts of each cell end.", _outcome_bars(surveyed)
@@ -40,16 +50,11 @@ def study_figures(results: Results) -> Iterator[Captioned]:
     for keys in itertools.islice(itertools.combinations(grid, 2) if len(table) else (), 3):
         if set(keys) & {"flow", "metric"} and len(set(grid) - {"flow", "metric"}) > 1:
             continue  # those two already split the other maps into panels
-        for column, what in (
-            ("optimal", "The share of starts that find the leading subspace"),
-            (
-                "rate_predicted",
-                "The predicted decay rate at the optimum, negative where it is unstable",
-            ),
-        ):
-            if len(source := surveyed if column == "optimal" else table.dropna(subset=column)):
-                caption = f"{what}, averaged over the other keys."
-                yield f"map-{column}-{keys[0]}-{keys[1]}", caption, _heat_maps(source, keys, column)
+        for column, (label, what) in _MAPS.items():
+            source = table.dropna(subset=column)
+            if len(source) and (column != "stable" or source[column].min() < 1):
+                figure = _heat_maps(source, keys, column, label)
+                yield f"map-{column}-{keys[0]}-{keys[1]}", f"{what}, over the other keys.", figure
     if len(rated := table[(table["rate_measured"] > 0) & (table["rate_predicted"] > 0)]):
         caption = "Each cell's median measured decay rate, against the rate from its linearisation."
         yield "rates", caption, _rates(rated)
@@ -171,22 +176,21 @@ def _logarithmic(axes: Any, which: str) -> None:
         getattr(axes, f"{which}axis").set_minor_locator(NullLocator())
 
 
-def _heat_maps(table: pd.DataFrame, keys: tuple[str, ...], column: str) -> Figure:
-    table = table.assign(value=table[column] / (table["starts"] if column == "optimal" else 1))
+def _heat_maps(table: pd.DataFrame, keys: tuple[str, ...], column: str, quantity: str) -> Figure:
     groups = _by_rule(table, *keys)[:_MAX_FACETS]
     figure, axes = panels(len(groups), 3, (3.5, 3.0))
-    low, high = table["value"].min(), table["value"].max()
-    colours: dict[str, Any] = (
-        {"vmin": 0, "vmax": 1} if column == "optimal" else {"vmin": low, "vmax": high}
-    )
-    if low < 0:
-        from matplotlib.colors import TwoSlopeNorm
-
-        colours = {"cmap": "RdBu", "norm": TwoSlopeNorm(0, low, max(high, 1e-12))}
-    elif column != "optimal" and _spans_decades(table["value"]):
-        colours["norm"] = "log"
+    colours: dict[str, Any] = {"vmin": 0, "vmax": 1}
+    if column == "rate_predicted":
+        low, high = table[column].min(), table[column].max()
+        colours = {
+            "vmin": low,
+            "vmax": high,
+            "norm": "log" if _spans_decades(table[column]) else None,
+        }
+        if low < 0:
+            colours = {"cmap": "RdBu", "norm": TwoSlopeNorm(0, low, max(high, 1e-12))}
     for panel, (label, part) in zip(axes, groups, strict=True):
-        grid = part.pivot_table("value", index=keys[1], columns=keys[0], sort=False)
+        grid = part.pivot_table(column, index=keys[1], columns=keys[0], sort=False)
         image = panel.imshow(
             grid, origin="lower", aspect="auto", interpolation="nearest", **colours
         )
@@ -198,9 +202,7 @@ def _heat_maps(table: pd.DataFrame, keys: tuple[str, ...], column: str) -> Figur
             axis.set_label_text(values.name, fontsize=9)
         panel.tick_params("x", rotation=45)
         panel.set_title(label, fontsize=9)
-    figure.colorbar(
-        image, ax=axes, label="share optimal" if column == "optimal" else "predicted rate"
-    )
+    figure.colorbar(image, ax=axes, label=quantity)
     return figure
 
 

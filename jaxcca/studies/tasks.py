@@ -71,7 +71,9 @@ class Plan:
 def default_chunk(study: Study) -> int:
     """Tasks of a second or so, and enough of them to occupy several workers."""
     by_size = np.clip(2**19 // study.largest, 4, 16384)
-    return int(min(by_size, max(256, study.config.counts.sum() // 8)))
+    counts = study.config.counts
+    chunk = min(by_size, max(256, counts.sum() // 8))
+    return int(chunk - chunk % counts.max() if 0 < counts.max() < chunk else chunk)  # whole cells
 
 
 @functools.cache

@@ -51,7 +51,7 @@ def read_text_table(path: Path, wanted: Sequence[str], header: bool | None) -> p
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(skip_rows=skip, column_names=columns, block_size=2**24),
             pyarrow.csv.ParseOptions(
-                separator, ignore_empty_lines=False, invalid_row_handler=on_ragged_row
+                delimiter=separator, ignore_empty_lines=False, invalid_row_handler=on_ragged_row
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string())),
         )

@@ -1,0 +1,1 @@
+"""scikit-learn estimators: linear, kernel and streaming CCA."""
