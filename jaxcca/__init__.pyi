@@ -35,3 +35,14 @@ from .tables.views import read_views as read_views
 from . import plots as plots
 from .estimators.kernel import KernelCCA as KernelCCA
 from .estimators.linear import CCA as CCA
+from .basins import BasinMap as BasinMap
+from .basins import Shock as Shock
+from .basins import basin_entropy as basin_entropy
+from .basins import basin_map as basin_map
+from .basins import smallest_failure as smallest_failure
+from .basins import uncertainty_exponent as uncertainty_exponent
+from .estimators.streaming import DivergenceError as DivergenceError
+from .estimators.streaming import StreamingCCA as StreamingCCA
+from .learning import Learning as Learning
+from .learning import learn as learn
+from .minibatch import minibatch_rule as minibatch_rule

@@ -41,12 +41,14 @@ def captured(problem: Problem, x: Any, y: Any) -> Any:
     return at_states(_captured, None, problem, x, y)
 
 
-def _captured(_: None, problem: Problem, x: Array, y: Array) -> Array:
-    S = x.T @ problem.A @ y
-    for weights, covariance in ((x, problem.B), (y, problem.C)):
-        root = jnp.linalg.cholesky(weights.T @ covariance @ weights)
-        S = jax.scipy.linalg.solve_triangular(root, S, lower=True).T
+def span_correlations(S: Array, x_gram: Array, y_gram: Array) -> Array:
+    for gram in (x_gram, y_gram):
+        S = jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(gram), S, lower=True).T
     return jnp.linalg.svd(S, compute_uv=False)
+
+
+def _captured(_: None, problem: Problem, x: Array, y: Array) -> Array:
+    return span_correlations(x.T @ problem.A @ y, x.T @ problem.B @ x, y.T @ problem.C @ y)
 
 
 def _residual(flow: Flow, problem: Problem, x: Array, y: Array) -> Array:

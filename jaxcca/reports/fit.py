@@ -78,7 +78,7 @@ def print_summary(found: dict[str, Any]) -> None:
 
 
 def save(folder: Path, model: Any, X: pd.DataFrame, Y: pd.DataFrame, found: dict[str, Any]) -> None:
-    from .. import plots
+    from . import fit_figures as plots
     from .page import save_figures
 
     u, v = model.transform(X, Y)
