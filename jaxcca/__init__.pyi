@@ -46,3 +46,10 @@ from .estimators.streaming import StreamingCCA as StreamingCCA
 from .learning import Learning as Learning
 from .learning import learn as learn
 from .minibatch import minibatch_rule as minibatch_rule
+from .claims.audit import Audit as Audit
+from .claims.counterexample import Counterexample as Counterexample
+from .claims.counterexample import replay as replay
+from .claims.search import find_counterexample as find_counterexample
+from .claims.tables import census as census
+from .reports.claims import audit as audit
+from .reports.claims import reproduce as reproduce

@@ -142,7 +142,10 @@ def check_cancelled() -> None:
 
 
 def in_parallel(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int | None = None,
+    lookahead: int = 4,
 ) -> Iterator[Result]:
     """Yield results in order, from threads that each own a device. Nested calls run inline."""
     if hasattr(_worker, "device") or (isinstance(items, list) and len(items) == 1):
@@ -159,7 +162,7 @@ def in_parallel(
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 4 * workers:  # bounds the memory held by finished results
+            if len(pending) > lookahead * workers:  # bounds the memory held by finished results
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for the results.")]
 Seed = Annotated[int, Option(min=0, help="The seed of all random draws.")]
+Thorough = Annotated[bool, Option("--thorough", help="Take 100 times the starts.")]
 _TERMINAL_ROWS = 40
 
 
@@ -66,6 +67,66 @@ def report(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     from .studies.results import load
 
     _show(load(folder))
+
+
+@app.command()
+def reproduce(
+    out: Out = None,
+    seed: Seed = 0,
+    thorough: Thorough = False,
+    only: Annotated[list[str] | None, Option(metavar="ID", help="Test just this claim.")] = None,
+) -> None:
+    """Test each claim of the paper, and give a verdict with evidence."""
+    import pandas as pd
+
+    from .reports import claims, terminal
+
+    name = "-".join(["reproduce", *(only or []), f"seed{seed}", *["thorough"] * thorough])
+    folder = out or Path("results", name)
+    records = pd.DataFrame(claims.reproduce(folder, seed=seed, thorough=thorough, only=only or ()))
+    records["metric"] = records["metric"].fillna("no metric")
+    table = records.pivot_table("verdict", "id", "metric", "first", sort=False)
+    terminal.print_table(table.fillna("").reset_index(names="claim"))
+    print(f"\nReport: {folder / 'report.html'}")
+
+
+@app.command()
+def audit(
+    rule: Annotated[str, Argument(help="A named flow, or your own as module:name.")],
+    metric: Annotated[
+        str | None, Option(help="euclidean or riemannian. Default: the rule's.")
+    ] = None,
+    out: Out = None,
+    seed: Seed = 0,
+    thorough: Thorough = False,
+) -> None:
+    """Report on any rule: what it finds, how fast, and where it fails."""
+    from .catalogue import find_flow
+    from .reports import claims
+
+    flow, _ = find_flow(rule, Path.cwd())
+    flow = flow.with_metric(metric or flow.metric)
+    name = "-".join(
+        ["audit", *rule.split(":"), flow.metric, f"seed{seed}", *["thorough"] * thorough]
+    )
+    folder = out or Path("results", name)
+    found = claims.audit(flow, folder, seed=seed, thorough=thorough)
+    for label, value in claims.audit_summary(found).items():
+        print(f"{label:<26}{value}")
+    print(f"\nReport: {folder / 'report.html'}")
+
+
+@app.command()
+def replay(
+    file: Annotated[Path, Argument(help="A counterexample from reproduce or audit.")],
+    flow: Annotated[str | None, Option(metavar="MODULE:NAME", help="For your own rule.")] = None,
+) -> None:
+    """Test a saved counterexample again, at tight tolerances."""
+    from .claims import counterexample
+
+    fails, evidence = counterexample.replay(file, flow)
+    print(f"{'confirmed' if fails else 'not confirmed'}: {evidence}")
+    raise typer.Exit(not fails)
 
 
 @app.command()

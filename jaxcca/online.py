@@ -110,7 +110,10 @@ def learn_batch(
     views = jax.lax.cond((steps <= 8) | (steps % 4 == 0), track, lambda views: views, views)
     step = _STEP / jnp.sqrt(1 + steps / _DECAY_STEPS) * rows / len(X)
     G = estimate_rule(flow, X, Y, *old.state, rows=rows)
-    direction = _precondition(views[0], X, G[0], rows, step), _precondition(views[1], Y, G[1], rows, step)
+    direction = (
+        _precondition(views[0], X, G[0], rows, step),
+        _precondition(views[1], Y, G[1], rows, step),
+    )
     state, memory = update(optimizer(rate), direction, old.state, old.memory)
     average = optax.incremental_update(state, old.average, weight)
 
@@ -136,7 +139,9 @@ def _track_axes(view: Columns, block: Array, rows: Array, weight: Array) -> Colu
     sketch = view.sketch + weight * (block.T @ (block @ view.axes) / rows - view.sketch)
     squares, turn = jnp.linalg.eigh(sketch.T @ sketch)
     variances = jnp.sqrt(jnp.maximum(squares, 1e-12))
-    return view._replace(sketch=sketch @ turn, axes=sketch @ (turn / variances), variances=variances)
+    return view._replace(
+        sketch=sketch @ turn, axes=sketch @ (turn / variances), variances=variances
+    )
 
 
 def _precondition(view: Columns, block: Array, G: Array, rows: Array, step: Array) -> Array:

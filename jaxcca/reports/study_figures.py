@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
 
 from ..statistics import wilson
 from ..studies.results import TIME_COLUMNS, Results
 from ..vocabulary import OPTIMAL, OUTCOMES
 from .page import number
-from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, line_style, panels, plain
+from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, line_style, logarithmic, panels, plain
 
 _MAX_NAMED_CELLS = 40
 _MAX_FACETS = 12
@@ -152,7 +151,7 @@ def _along(table: pd.DataFrame, key: str) -> Figure:
         )
     axes[-1].set_title("predicted rate", fontsize=9)
     if _spans_decades(table["rate_predicted"].dropna()):
-        _logarithmic(axes[-1], "y")
+        logarithmic(axes[-1], "y")
     for panel in axes:
         panel.set_xlabel(key, fontsize=9)
         if not numeric:
@@ -160,20 +159,13 @@ def _along(table: pd.DataFrame, key: str) -> Figure:
                 list(places.values()), [plain(v)[-20:] for v in places], rotation=45, ha="right"
             )
         elif _spans_decades(table[key]):
-            _logarithmic(panel, "x")
+            logarithmic(panel, "x")
     legend(figure)
     return figure
 
 
 def _spans_decades(values: pd.Series) -> bool:
     return bool(values.min() > 0 and values.max() > 30 * values.min())
-
-
-def _logarithmic(axes: Any, which: str) -> None:
-    axes.set(**{f"{which}scale": "log"})
-    low, high = getattr(axes, f"get_{which}lim")()
-    if high > 20 * low:  # minor ticks take most of the time that a figure needs
-        getattr(axes, f"{which}axis").set_minor_locator(NullLocator())
 
 
 def _heat_maps(table: pd.DataFrame, keys: tuple[str, ...], column: str, quantity: str) -> Figure:
@@ -219,8 +211,8 @@ def _rates(table: pd.DataFrame) -> Figure:
     ends = np.array([0.8, 1.25]) * table["rate_predicted"].agg(["min", "max"]).to_numpy()
     axes.plot(ends, ends, color=GREY, linewidth=1, zorder=0)
     axes.set(xlabel="predicted rate", ylabel="measured rate")
-    _logarithmic(axes, "x")
-    _logarithmic(axes, "y")
+    logarithmic(axes, "x")
+    logarithmic(axes, "y")
     legend(figure)
     return figure
 
@@ -234,7 +226,7 @@ def _settle_times(table: pd.DataFrame) -> Figure:
     axes.plot(median, table.index, "|", color="black", markersize=thick + 3)
     _name_rows(axes, table)
     axes.set_xlabel("settle time")
-    _logarithmic(axes, "x")
+    logarithmic(axes, "x")
     return figure
 
 

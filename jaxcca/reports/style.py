@@ -5,6 +5,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
 
 from ..vocabulary import OUTCOMES
 
@@ -38,6 +39,13 @@ def panels(
         used.spines[["top", "right"]].set_visible(False)
         used.tick_params(labelsize=8, which="both")
     return figure, axes[:count]
+
+
+def logarithmic(axes: Any, which: str) -> None:
+    axes.set(**{f"{which}scale": "log"})
+    low, high = getattr(axes, f"get_{which}lim")()
+    if high > 20 * low:  # minor ticks take most of the time that a figure needs
+        getattr(axes, f"{which}axis").set_minor_locator(NullLocator())
 
 
 def legend(figure: Figure) -> None:

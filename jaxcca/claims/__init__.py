@@ -1,0 +1,1 @@
+"""Claims about flows, tested by experiment: the paper's, and those of users' own rules."""

@@ -1,0 +1,315 @@
+"""The properties that claims assert, each as one test of concrete cases.
+
+The same test judges a batch of random starts and, at tighter tolerances, confirms or
+replays a counterexample. Each is named after its failure.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..ensemble import MAX_STEPS, RTOL, Runs, snapshots, survey
+from ..flows import Flow, precondition
+from ..linearization import linearize
+from ..measures import in_omega1, lyapunov, lyapunov_derivative, omega1_margin
+from ..precision import float64
+from ..problems import Problem, solve
+from ..vocabulary import SETTLED
+
+TIGHT_RTOL = 1e-11
+# A limit is taken at a residual of 1e-8, and may then differ from a claimed one by this.
+_LIMIT_TOL, _LIMIT_SLACK = 1e-8, 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Cases:
+    """A stack of states of one flow and problem, to be tested for one kind of failure."""
+
+    kind: str
+    flow: Any  # None for a matrix lemma, whose x and y are its matrices
+    problem: Any
+    x: np.ndarray
+    y: np.ndarray
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def judge(self, *, tight: bool = False) -> "Finding":
+        solver = {"rtol": TIGHT_RTOL, "max_steps": 10 * MAX_STEPS} if tight else {"rtol": RTOL}
+        return KINDS[self.kind].test(self, solver)
+
+
+class Finding(NamedTuple):
+    applies: np.ndarray  # the case meets the claim's hypothesis
+    fails: np.ndarray
+    value: np.ndarray  # what was measured
+    describe: Callable[[int], str]
+    curve: tuple[np.ndarray, np.ndarray, str] | None = None  # times, values by case, a label
+
+
+class Kind(NamedTuple):
+    test: Callable[[Cases, dict[str, Any]], Finding]
+    quantity: str  # the label of Finding.value
+    jointly: bool = False  # the whole stack is one trial
+
+
+def _survey(cases: Cases, solver: dict[str, Any], flow: Flow | None = None, **options: Any) -> Runs:
+    return survey(
+        flow or cases.flow, cases.problem, cases.x, cases.y, progress=False, **solver, **options
+    )
+
+
+def _along(function: Callable[..., Any], paths: Any) -> np.ndarray:
+    """A function of the state at each time and start; NaN once the run has stopped."""
+    values = function(np.nan_to_num(paths.x), np.nan_to_num(paths.y))
+    return np.where(np.isfinite(paths.residual), values, np.nan)
+
+
+def _time_scale(cases: Cases) -> float:
+    """The time in which the fastest of the starts moves by its own length."""
+    speed, size = (
+        np.hypot(*(np.linalg.norm(a, axis=(1, 2)) for a in pair))
+        for pair in (cases.flow(cases.problem, cases.x, cases.y), (cases.x, cases.y))
+    )
+    return float(np.nanmin(size / (speed + 1e-9 * size)))
+
+
+def _lyapunov(cases: Cases, solver: dict[str, Any]) -> Finding:
+    flow, problem = cases.flow, cases.problem
+    V, slope = (f(flow, problem, cases.x, cases.y) for f in (lyapunov, lyapunov_derivative))
+    inside = in_omega1(problem, cases.x, cases.y)
+    fails, curve = inside & (slope > 1e-9 * V), None
+    if solver["rtol"] == TIGHT_RTOL:  # see V rise along the trajectory itself
+        ts = np.append(0, _time_scale(cases) * np.geomspace(1e-6, 3, 60))
+        heights = _along(
+            lambda x, y: lyapunov(flow, problem, x, y),
+            snapshots(flow, problem, cases.x, cases.y, ts, **solver),
+        )
+        fails, curve = fails & (heights[1:] > V * (1 + 1e-9)).any(axis=0), (ts, heights, "V")
+    return Finding(
+        inside,
+        fails,
+        slope / V,
+        lambda k: f"at a point of Ω₁, V = {V[k]:.4g} and V̇ = {slope[k]:.4g}",
+        curve,
+    )
+
+
+def _exit(cases: Cases, solver: dict[str, Any]) -> Finding:
+    problem, first = cases.problem, 1e-4 * _time_scale(cases)
+    ts = np.append(0, np.geomspace(first, max(30, 10 * first), 80 if len(cases.x) == 1 else 30))
+    paths = snapshots(cases.flow, problem, cases.x, cases.y, ts, **solver)
+    margin = _along(lambda x, y: omega1_margin(problem, x, y), paths)
+    inside, outside = margin[0] > 0, margin < -1e-4
+
+    def describe(k: int) -> str:
+        when = outside[:, k].argmax() or np.nanargmin(margin[:, k])
+        return (
+            f"the least eigenvalue of S + Sᵀ, over its norm, goes from {margin[0, k]:.3g} "
+            f"at the start to {margin[when, k]:.3g} at t = {ts[when]:.3g}"
+        )
+
+    return Finding(
+        inside,
+        inside & outside.any(axis=0),
+        np.nanmin(margin, axis=0),
+        describe,
+        (ts, margin, "margin of Ω₁"),
+    )
+
+
+def _ending(
+    failures: tuple[str, ...], *, from_omega1: bool
+) -> Callable[[Cases, dict[str, Any]], Finding]:
+    def test(cases: Cases, solver: dict[str, Any]) -> Finding:
+        runs, curve = _survey(cases, solver), None
+        applies = in_omega1(cases.problem, cases.x, cases.y) | (not from_omega1)
+        if solver["rtol"] == TIGHT_RTOL and runs.end_time[0] > 0:
+            ts = runs.end_time[0] * np.append(
+                np.linspace(0, 0.98, 50), 1 - np.geomspace(1e-2, 1e-4, 9)
+            )
+            paths = snapshots(cases.flow, cases.problem, cases.x, cases.y, ts, **solver)
+            curve = ts, np.log10(paths.residual), "log₁₀ residual"
+
+        def describe(k: int) -> str:
+            return f"the run{' from Ω₁' * from_omega1} is {runs.outcome[k]} at t = {runs.end_time[k]:.6g}"
+
+        return Finding(
+            applies,
+            applies & np.isin(runs.outcome, failures),
+            np.log10(runs.end_time + 1e-300),
+            describe,
+            curve,
+        )
+
+    return test
+
+
+def _limit(cases: Cases, solver: dict[str, Any]) -> Finding:
+    """`shape` is "symmetric", "diagonal" or "correlations"; `alpha`, if given, is the scale."""
+    problem, shape, alpha = cases.problem, cases.options["shape"], cases.options.get("alpha")
+    runs, p = _survey(cases, solver, tol=_LIMIT_TOL), cases.x.shape[2]
+    applies = np.isin(runs.outcome, SETTLED) & (omega1_margin(problem, runs.x, runs.y) > 1e-6)
+    S, rho = runs.x.mT @ problem.A @ runs.y, solve(problem).correlations
+    errors = (
+        {"S − Sᵀ": S - S.mT}
+        if shape == "symmetric"
+        else {"S off its diagonal": S * (1 - np.eye(p))}
+    )
+    if shape == "correlations":
+        offsets = np.diagonal(S, axis1=1, axis2=2)[..., None] - alpha * rho
+        errors["S's diagonal, less the nearest correlations"] = np.abs(offsets).min(
+            axis=2, keepdims=True
+        )
+    if cases.options.get("largest"):
+        errors["tr S, less its maximum"] = (
+            np.trace(S, axis1=1, axis2=2)[:, None, None] - alpha * rho[:p].sum()
+        )
+    if alpha:
+        errors[f"xᵀBx − {alpha:g}·I"] = runs.x.mT @ problem.B @ runs.x - alpha * np.eye(p)
+        errors[f"yᵀCy − {alpha:g}·I"] = runs.y.mT @ problem.C @ runs.y - alpha * np.eye(p)
+    sizes = np.array([np.abs(error).max(axis=(1, 2)) for error in errors.values()])
+
+    def describe(k: int) -> str:
+        return f"at a limit in Ω₁, {list(errors)[sizes[:, k].argmax()]} reaches {sizes[:, k].max():.3g}"
+
+    return Finding(
+        applies,
+        applies & (sizes.max(axis=0) > _LIMIT_SLACK),
+        np.log10(sizes.max(axis=0) + 1e-17),
+        describe,
+    )
+
+
+def pushed_off(
+    flow: Flow, problem: Problem, x: np.ndarray, y: np.ndarray, rate: float, **solver: Any
+) -> Any:
+    """Follow equilibria, pushed by 1e-7, for long enough to see growth or decay at `rate`."""
+    random, sides = np.random.default_rng(0), (problem.basis.x, problem.basis.y)
+    x, y = (
+        a + 1e-7 * side.unwhiten @ random.standard_normal(a.shape)
+        for a, side in zip((x, y), sides, strict=True)
+    )
+    return snapshots(flow, problem, x, y, np.linspace(0, 14 / abs(rate), 29), **solver)
+
+
+def moved_away(paths: Any) -> np.ndarray:
+    """The residual grew a hundredfold, which no passing transient explains."""
+    return (paths.residual > 100 * paths.residual[0]).any(axis=0) | np.isin(
+        paths.stopped, ("diverged", "singular")
+    )
+
+
+def _stability(failing: str) -> Callable[[Cases, dict[str, Any]], Finding]:
+    def test(cases: Cases, solver: dict[str, Any]) -> Finding:
+        found = [
+            linearize(cases.flow, cases.problem, *state)
+            for state in zip(cases.x, cases.y, strict=True)
+        ]
+        growth, curve = -np.array([each.rate for each in found]), None
+        fails = np.array([each.verdict == "unstable" for each in found]) == (failing == "unstable")
+        if solver["rtol"] == TIGHT_RTOL:
+            paths = pushed_off(
+                cases.flow, cases.problem, cases.x, cases.y, max(abs(growth[0]), 1e-6), **solver
+            )
+            fails &= moved_away(paths) == (failing == "unstable")
+            curve = paths.t, np.log10(paths.residual + 1e-300), "log₁₀ residual after a push"
+
+        def describe(k: int) -> str:
+            return (
+                f"the equilibrium is {found[k].verdict}: the largest real part is {growth[k]:.4g}"
+            )
+
+        return Finding(np.ones(len(found), dtype=bool), fails, growth, describe, curve)
+
+    return test
+
+
+def _not_gradient(cases: Cases, _: dict[str, Any]) -> Finding:
+    """F = weight·tr log S − ½ tr xᵀBx − ½ tr yᵀCy."""
+    flow, problem, weight = cases.flow, cases.problem, cases.options["weight"]
+
+    def F(x: Any, y: Any) -> Any:
+        quadratic = jnp.trace(x.T @ problem.B @ x + y.T @ problem.C @ y)
+        return weight * jnp.linalg.slogdet(x.T @ problem.A @ y)[1] - quadratic / 2
+
+    def gradient(x: Any, y: Any) -> Any:
+        G = jax.grad(F, (0, 1))(x, y)
+        return jnp.vstack(G if flow.metric == "euclidean" else precondition(problem, *G))
+
+    with float64():
+        expected = np.asarray(jax.jit(jax.vmap(gradient))(cases.x, cases.y))
+    found = np.hstack(flow(problem, cases.x, cases.y))
+    gap = np.linalg.norm(found - expected, axis=(1, 2)) / np.linalg.norm(found, axis=(1, 2))
+
+    def describe(k: int) -> str:
+        return f"the flow differs from the gradient of F by {gap[k]:.3g} of its own norm"
+
+    return Finding(np.isfinite(gap), gap > 1e-6, np.log10(gap + 1e-17), describe)
+
+
+def _pace(cases: Cases, solver: dict[str, Any]) -> Finding:
+    """The median settle time over that of the flow `other` should be `above` or `below` a bound."""
+    other = cases.options["other"]
+    mine, theirs = (_survey(cases, solver, flow) for flow in (cases.flow, other))
+    medians = [np.median(np.where(runs.optimal, runs.time, np.inf)) for runs in (mine, theirs)]
+    with np.errstate(invalid="ignore"):
+        ratio = np.array([medians[0] / medians[1]])
+    fails = (ratio >= cases.options.get("below", np.nan)) | (
+        ratio <= cases.options.get("above", np.nan)
+    )
+    text = f"the median settle time of {len(mine)} starts is {medians[0]:.4g}, and {medians[1]:.4g} for {other.name}"
+    return Finding(~np.isnan(ratio), fails, ratio, lambda _: text)
+
+
+def _sylvester(cases: Cases, _: dict[str, Any]) -> Finding:
+    """Theorem 8. With D₁ in x and D₂ in y, find the most that any solution A has off its diagonal."""
+    eye = np.eye(cases.x.shape[1])
+    operators = np.array(
+        [np.kron(D1, eye) + np.kron(eye, D2.T) for D1, D2 in zip(cases.x, cases.y, strict=True)]
+    )
+    # A solves the equation for some diagonal D₃ exactly if these rows map it to zero.
+    return _only_trivial(
+        operators[:, eye.ravel() == 0], np.diag(1 - eye.ravel()), "off its diagonal"
+    )
+
+
+def _square(cases: Cases, _: dict[str, Any]) -> Finding:
+    """Theorem 9. With A's symmetric part in x, find the most skew part that allows A² = (Aᵀ)²."""
+    size = cases.x.shape[1]
+    units = np.eye(size**2).reshape(-1, size, size)[np.triu(np.ones((size, size)), 1).ravel() > 0]
+    A = cases.x[:, None] + (units - units.mT)  # A² − (Aᵀ)² is linear in the skew part
+    return _only_trivial(
+        (A @ A - A.mT @ A.mT).reshape(len(A), len(units), -1).mT,
+        np.eye(len(units)),
+        "in its skew part",
+    )
+
+
+def _only_trivial(operators: np.ndarray, forbidden: np.ndarray, where: str) -> Finding:
+    null = np.eye(operators.shape[2]) - np.linalg.pinv(operators, rcond=1e-10) @ operators
+    size = np.linalg.norm(forbidden @ null, 2, axis=(1, 2))
+
+    def describe(k: int) -> str:
+        return f"a solution of norm 1 has {size[k]:.3g} {where}"
+
+    return Finding(np.ones(len(size), dtype=bool), size > 1e-4, np.log10(size + 1e-17), describe)
+
+
+KINDS = {
+    "lyapunov": Kind(_lyapunov, "V̇ / V"),
+    "exit": Kind(_exit, "least margin of Ω₁ along the run"),
+    "escape": Kind(
+        _ending(("diverged", "singular", "unsettled"), from_omega1=True), "log₁₀ time to the end"
+    ),
+    "unbounded": Kind(_ending(("diverged",), from_omega1=False), "log₁₀ time to the end"),
+    "limit": Kind(_limit, "log₁₀ distance from the claimed limit"),
+    "unstable": Kind(_stability("unstable"), "largest real part"),
+    "not-unstable": Kind(_stability("stable"), "largest real part"),
+    "not-gradient": Kind(_not_gradient, "log₁₀ relative difference"),
+    "pace": Kind(_pace, "ratio of median settle times", jointly=True),
+    "not-diagonal": Kind(_sylvester, "log₁₀ off-diagonal part"),
+    "not-symmetric": Kind(_square, "log₁₀ skew part"),
+}

@@ -1,0 +1,157 @@
+"""Measurements of one flow that are no verdict: its equilibria, its rates, its degenerate starts."""
+
+import collections
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..checks import InputError, pair_count, whole_number
+from ..ensemble import finite_median, snapshots, survey
+from ..equilibria import equilibrium
+from ..flows import Flow
+from ..linearization import Linearization, linearize
+from ..problems import Problem, planted
+from ..starts import sample
+from .experiments import N, P, Setting
+from .properties import moved_away, pushed_off
+
+
+def census(
+    flow: Flow, problem: Problem, p: int, *, limit: int = 500, seed: int = 0
+) -> pd.DataFrame:
+    """Linearise at each ordered choice of p modes and signs, and check each verdict by a push.
+
+    Beyond `limit` of them, the table has the optimum and a random sample. `integration` is
+    "leaves", "returns" or "undecided", and `agrees` compares it with the verdict.
+    """
+    pairs = min(problem.A.shape)
+    p, limit = pair_count(p, problem.n, problem.m), whole_number(limit, "limit")
+    choices: Any = itertools.product(
+        itertools.permutations(range(pairs), p), itertools.product((1, -1), repeat=p)
+    )
+    if math.perm(pairs, p) * 2**p > limit:
+        choices, random = {(tuple(range(p)), (1,) * p): None}, np.random.default_rng(seed)
+        while len(choices) < limit:
+            choices[
+                tuple(random.permutation(pairs)[:p].tolist()),
+                tuple(random.choice([1, -1], p).tolist()),
+            ] = None
+    rows, states = [], []
+    for modes, signs in choices:
+        row: dict[str, Any] = {
+            "modes": modes,
+            "signs": signs,
+            "verdict": "no equilibrium",
+            "rate": np.nan,
+        }
+        try:
+            state = equilibrium(flow, problem, modes, signs)
+        except InputError:
+            rows.append(row)
+            continue
+        found = linearize(flow, problem, *state)
+        rows.append(row | {"verdict": found.verdict, "rate": found.rate} | found.directions)
+        states.append(state)
+    table = pd.DataFrame(rows).assign(integration="undecided")
+    exists, decided = table["verdict"] != "no equilibrium", table["verdict"].str.contains("stable")
+    if decided.any():
+        x, y = (np.array(part)[decided[exists]] for part in zip(*states, strict=True))
+        # Grouped by time scale, so that no run is followed for far longer than it needs.
+        scale = np.floor(np.log2(table["rate"][decided].abs()) / 2)
+        for level in scale.unique():
+            group = (scale == level).to_numpy()
+            paths = pushed_off(flow, problem, x[group], y[group], 4.0**level, max_steps=3000)
+            returns = np.where(
+                paths.residual[-1] < 1e-2 * paths.residual[0], "returns", "undecided"
+            )
+            table.loc[scale.index[group], "integration"] = np.where(
+                moved_away(paths), "leaves", returns
+            )
+    expected = np.where(table["verdict"] == "unstable", "leaves", "returns")
+    return table.assign(agrees=decided & (table["integration"] == expected))
+
+
+def equilibrium_summary(table: pd.DataFrame) -> dict[str, Any]:
+    verdicts, optimum = table["verdict"], table.iloc[0]
+    counts = table.reindex(columns=["unstable", "neutral", "symmetry", "stable"]).astype("Int64")
+    repelling = counts["unstable"][verdicts == "unstable"]
+    return {
+        "equilibria": int((verdicts != "no equilibrium").sum()),
+        "stable": int(verdicts.str.startswith("stable").sum()),
+        "unstable": len(repelling),
+        "inconclusive": int((verdicts == "inconclusive").sum()),
+        "confirmed by\nintegration": int(table["agrees"].sum()),
+        "optimum": optimum["verdict"],
+        "its directions: unstable /\nneutral / symmetry / stable": " / ".join(
+            map(str, counts.iloc[0])
+        ),
+        "unstable directions\nat the others": f"{repelling.min()} to {repelling.max()}"
+        if len(repelling)
+        else "–",
+    }
+
+
+def at_optimum(flow: Flow, problem: Problem) -> Linearization:
+    return linearize(flow, problem, *equilibrium(flow, problem, range(P)))
+
+
+def rate_study(flow: Flow, setting: Setting) -> list[dict[str, Any]]:
+    """Vary the gap ρ₃ − ρ₄ at condition 3, and the condition number at a gap of 0.1."""
+    cells = [("gap", gap, 3) for gap in (0.0125, 0.025, 0.05, 0.1)]
+    cells += [("condition", 0.1, condition) for condition in (1, 3, 10, 30)]
+    rows = []
+    for axis, gap, condition in cells:
+        problem = planted([0.95, 0.7, 0.45, 0.45 - gap, 0.1], N, condition, (setting.seed, 3))
+        starts = sample(
+            problem, P, setting.starts * setting.problems // 72 + 1, seed=(setting.seed, 4)
+        )
+        runs = survey(flow, problem, *starts, progress=False)
+        medians = {
+            name: finite_median(getattr(runs, name)[runs.optimal])
+            for name in ("rate", "time", "evaluations")
+        }
+        keys = {"axis": axis, "gap": gap, "condition": condition}
+        rows.append(keys | {"predicted": at_optimum(flow, problem).rate} | medians)
+    return rows
+
+
+DEFICIENCIES = {
+    "zero first column": lambda a: a * [0, 1, 1],
+    "zero last column": lambda a: a * [1, 1, 0],
+    "repeated column": lambda a: a[..., [0, 1, 1]],
+    "dependent column": lambda a: a @ [[1, 0, 0.3], [0, 1, 0.7], [0, 0, 0]],
+}
+
+
+def rank_study(flow: Flow, setting: Setting) -> list[dict[str, Any]]:
+    """Start with x and y both of rank p − 1, and again with those starts moved by 1e-9.
+
+    `keeps_rank` says whether the rank is still deficient after a short, accurate run. If it
+    is, exact arithmetic would keep it so, and a run that reaches full rank owes that to error.
+    """
+    problem, count = (
+        setting.standard_problems[setting.problems // 2],
+        setting.starts * setting.problems // 72 + 1,
+    )
+    x, y = sample(problem, P, count, seed=(setting.seed, 5))
+    dx, dy = sample(problem, P, count, "anywhere", (setting.seed, 6), scale=1e-9)
+    rows = []
+    for name, degrade in DEFICIENCIES.items():
+        x0, y0 = degrade(x), degrade(y)
+        paths = snapshots(flow, problem, x0, y0, [0, 0.5], rtol=1e-12)
+        ends = np.hstack([paths.x[-1], paths.y[-1]])[paths.stopped == ""]
+        singular = np.linalg.svd(ends, compute_uv=False)
+        row = {
+            "start": name,
+            "keeps_rank": bool(np.median(singular[:, -1] / singular[:, 0]) < 1e-9)
+            if len(ends)
+            else None,
+        }
+        for column, starts in (("outcomes", (x0, y0)), ("nudged", (x0 + dx, y0 + dy))):
+            outcomes = survey(flow, problem, *starts, max_steps=3000, progress=False).outcome
+            row[column] = dict(collections.Counter(outcomes.tolist()).most_common())
+        rows.append(row)
+    return rows
