@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .vectorize import vmap
+
 # Past these sizes, library routines win and unrolled code compiles slowly.
 _UNROLLED_TERMS = 32
 _UNROLLED_ORDER = 8
@@ -132,4 +134,5 @@ def each_lane(function: Any, *arrays: Array) -> Any:
     """Apply a function that is written for one start."""
     if arrays[0].ndim == 2:
         return function(*arrays)
-    return jax.vmap(function, in_axes=-1, out_axes=-1)(*arrays)
+    results = vmap(function)(*(jnp.moveaxis(array, -1, 0) for array in arrays))
+    return jax.tree.map(lambda result: jnp.moveaxis(result, 0, -1), results)

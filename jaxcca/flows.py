@@ -20,6 +20,7 @@ from . import checks, precision
 from .algebra import T, each_lane, mul, store
 from .checks import InputError
 from .problems import Problem
+from .vectorize import vmap
 from .vocabulary import METRICS
 
 State = tuple[Array, Array]
@@ -190,10 +191,11 @@ def at_states(function: Callable[..., Any], flow: Any, problem: Problem, x: Any,
 
 @functools.partial(jax.jit, static_argnums=0)
 def _mapped(function: Callable[..., Any], flow: Any, problem: Problem, x: Array, y: Array) -> Any:
-    mapped = functools.partial(function, flow, problem)
-    for _ in range(x.ndim - 2):
-        mapped = jax.vmap(mapped)
-    return mapped(x, y)
+    one = functools.partial(function, flow, problem)
+    if x.ndim == 2:
+        return one(x, y)
+    results = vmap(one)(x.reshape(-1, *x.shape[-2:]), y.reshape(-1, *y.shape[-2:]))
+    return jax.tree.map(lambda a: a.reshape(x.shape[:-2] + a.shape[1:]), results)
 
 
 def _name_of(function: Any, name: str | None) -> str:

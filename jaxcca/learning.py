@@ -1,7 +1,6 @@
 """Flows in discrete time: update rules under any optax optimiser."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from .measures import span_correlations
 from .minibatch import estimate_rule
 from .moments import paired_rows
 from .problems import Problem
+from .vectorize import vmap
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 # The weight of the newest batch in the running estimate of S that a logarithmic flow inverts.
@@ -144,10 +144,19 @@ def _learn(
 
         def stretch(carry: Any, ends: tuple[Array, Array]) -> Any:
             carry = jax.lax.fori_loop(*ends, step, carry)
-            return carry, jnp.where(carry[1], jnp.nan, span_correlations(*moments(carry[0][0])))
+            return carry, jnp.where(carry[1], jnp.nan, jnp.stack(moments(carry[0][0])))
 
         first = (start, optimizer.init(start), moments(start)[0]), jnp.array(False)
         ((state, _, _), diverged), history = jax.lax.scan(stretch, first, (marks[:-1], marks[1:]))
         return state, diverged, history
 
-    return jax.vmap(lambda rate: jax.vmap(functools.partial(run, rate))(starts, keys))(rates)
+    def one(number: Array) -> Any:
+        k = number % len(keys)
+        return run(rates[number // len(keys)], (starts[0][k], starts[1][k]), keys[k])
+
+    state, diverged, history = vmap(one)(jnp.arange(len(rates) * len(keys)))
+    records = jnp.moveaxis(history.reshape(-1, *history.shape[2:]), 1, 0)
+    correlations = vmap(span_correlations)(*records).reshape(*history.shape[:2], -1)
+    return jax.tree.map(
+        lambda a: a.reshape(len(rates), -1, *a.shape[1:]), (state, diverged, correlations)
+    )

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import shutil
 import tempfile
 
 import jax
@@ -59,3 +61,34 @@ def compilations(caplog):
     jax.config.update("jax_log_compiles", True)
     yield count
     jax.config.update("jax_log_compiles", False)
+
+
+@pytest.fixture
+def browse():
+    """Open a file in Chromium, and check that it loads whole and asks for nothing else."""
+
+    def open_page(path):
+        program = (
+            shutil.which("chromium")
+            or shutil.which("chromium-browser")
+            or shutil.which("google-chrome")
+        )
+        if not program:
+            pytest.skip("no Chromium is installed")
+        api = pytest.importorskip("playwright.sync_api")
+        browser = stack.enter_context(api.sync_playwright()).chromium.launch(
+            executable_path=program
+        )
+        stack.callback(browser.close)
+        page, surprises = browser.new_page(offline=True), []
+        page.on("request", lambda request: surprises.append(request.url))
+        page.on("dialog", surprises.append)
+        page.goto(path.resolve().as_uri())
+        assert surprises == [path.resolve().as_uri()]
+        assert page.evaluate(
+            "document.images.length && [...document.images].every(i => i.naturalWidth)"
+        )
+        return page
+
+    with contextlib.ExitStack() as stack:
+        yield open_page

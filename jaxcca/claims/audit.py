@@ -70,7 +70,7 @@ def audit(flow: Flow, setting: Setting) -> Audit:
         functools.partial(_rates, flow, setting),
         *(functools.partial(run_check, check, flow.metric, setting) for check in checks),
     ]
-    table, shares, rates, *results = run_jobs("experiments", jobs)
+    table, shares, rates, *results = run_jobs(jobs)
     return Audit(flow, setting, table, shares, rates, results)
 
 

@@ -206,7 +206,3 @@ class Verdict:
             f"No failure in {self.trials:,} trials for each flow: in such trials the failure rate is "
             f"below {self.failure_rate_bound:.2%}, with 95% confidence."
         ).replace(" for each flow", "", int(self.metric is None))
-
-
-def judge(claim: Claim, metric: str | None, setting: Setting) -> Verdict:
-    return Verdict(claim, metric, [run_check(check, metric, setting) for check in claim.checks])

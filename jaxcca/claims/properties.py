@@ -18,6 +18,7 @@ from ..linearization import linearize
 from ..measures import in_omega1, lyapunov, lyapunov_derivative, omega1_margin
 from ..precision import float64
 from ..problems import Problem, solve
+from ..vectorize import vmap
 from ..vocabulary import SETTLED
 
 TIGHT_RTOL = 1e-11
@@ -240,7 +241,7 @@ def _not_gradient(cases: Cases, _: dict[str, Any]) -> Finding:
         return jnp.vstack(G if flow.metric == "euclidean" else precondition(problem, *G))
 
     with float64():
-        expected = np.asarray(jax.jit(jax.vmap(gradient))(cases.x, cases.y))
+        expected = np.asarray(vmap(gradient)(cases.x, cases.y))
     found = np.hstack(flow(problem, cases.x, cases.y))
     gap = np.linalg.norm(found - expected, axis=(1, 2)) / np.linalg.norm(found, axis=(1, 2))
 

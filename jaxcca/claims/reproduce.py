@@ -10,11 +10,14 @@ import threadpoolctl
 
 from .. import checks
 from ..blocks import in_parallel
+from ..catalogue import PAPER_FLOWS
 from ..progress import progress_bar
 from ..vocabulary import METRICS
-from .experiments import P, Setting, Verdict, judge
+from .experiments import P, Setting, Verdict, run_check
 from .paper import CLAIMS
 from .tables import census, equilibrium_summary, rank_study, rate_study
+
+MEASURED = list(PAPER_FLOWS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +29,15 @@ class Reproduction:
     ranks: pd.DataFrame
 
 
-def run_jobs(label: str, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-    found = []
-    with progress_bar(label, len(jobs)) as advance, threadpoolctl.threadpool_limits(1):
-        for result in in_parallel(lambda job: job(), list(jobs), lookahead=len(jobs)):
-            found.append(result)
+def run_jobs(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    with progress_bar("experiments", len(jobs)) as advance, threadpoolctl.threadpool_limits(1):
+
+        def run(job: Callable[[], Any]) -> Any:
+            result = job()
             advance(1)
-    return found
+            return result
+
+        return list(in_parallel(run, list(jobs), lookahead=len(jobs)))
 
 
 def reproduce(setting: Setting, only: Sequence[str] = ()) -> Reproduction:
@@ -40,11 +45,9 @@ def reproduce(setting: Setting, only: Sequence[str] = ()) -> Reproduction:
     ids = [claim.id for claim in CLAIMS]
     wanted = [checks.one_of(name, "claim", ids) for name in only] or ids
     pairs = [(claim, metric) for claim in CLAIMS if claim.id in wanted for metric in claim.metrics]
+    measured = () if only else MEASURED
     flows = [
-        flow.with_metric(metric)
-        for flow in setting.flows.values()
-        for metric in METRICS[::-1]
-        if not only
+        setting.flows[name].with_metric(metric) for name in measured for metric in METRICS[::-1]
     ]
 
     def measure(flow: Any) -> list[list[dict[str, Any]]]:
@@ -53,11 +56,13 @@ def reproduce(setting: Setting, only: Sequence[str] = ()) -> Reproduction:
         studies = [equilibrium_summary(table)], rate_study(flow, setting), rank_study(flow, setting)
         return [[keys | row for row in rows] for rows in studies]
 
-    jobs = [functools.partial(measure, flow) for flow in flows]
-    found = run_jobs(
-        "experiments", [*jobs, *(functools.partial(judge, *pair, setting) for pair in pairs)]
-    )
-    tables = (
-        pd.DataFrame([row for each in found[: len(flows)] for row in each[k]]) for k in range(3)
-    )
-    return Reproduction(setting, found[len(flows) :], *tables)
+    jobs: list[Callable[[], Any]] = [functools.partial(measure, flow) for flow in flows]
+    for claim, metric in pairs:
+        jobs += [functools.partial(run_check, check, metric, setting) for check in claim.checks]
+    found = iter(run_jobs(jobs))
+    measurements = [next(found) for _ in flows]
+    verdicts = [
+        Verdict(claim, metric, [next(found) for _ in claim.checks]) for claim, metric in pairs
+    ]
+    tables = (pd.DataFrame([row for each in measurements for row in each[k]]) for k in range(3))
+    return Reproduction(setting, verdicts, *tables)

@@ -21,6 +21,7 @@ from ..flows import Flow, State, check_flow
 from ..measures import lyapunov
 from ..precision import float64
 from ..problems import Problem, planted
+from ..vectorize import vmap
 from .counterexample import Counterexample
 from .properties import Cases
 
@@ -139,7 +140,7 @@ def _ascend(
             2
         ]
 
-    return jax.vmap(climb)(start)
+    return vmap(climb)(start)
 
 
 def _problem(parameters: Parameters, condition: Array) -> tuple[Problem, Array, Array, Array]:

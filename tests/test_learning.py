@@ -1,0 +1,183 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import jaxcca as jc
+from jaxcca import online
+
+
+def stream(problem, rows, seed=0):
+    joint = np.block([[problem.B, problem.A], [problem.A.T, problem.C]])
+    draws = (
+        np.random.default_rng(seed).standard_normal((rows, len(joint)))
+        @ np.linalg.cholesky(joint).T
+    )
+    return np.split(draws, [problem.n], axis=1)
+
+
+def test_sgd_is_eulers_method(problem):
+    x0, y0 = jc.sample(problem, 3, 2)
+    found = jc.learn(jc.flow("eq16"), problem, x0, y0, steps=7, learning_rates=[0.1, 0.2])
+    x, y = x0[0], y0[0]
+    for _ in range(7):
+        gx, gy = reference.rule("eq16", problem, x, y)
+        x, y = x + 0.2 * gx, y + 0.2 * gy
+    assert_allclose(found.x[1, 0], x)
+    assert_allclose(found.correlations[1, 0, -1], jc.captured(problem, x, y))
+    assert found.steps[-1] == 7
+
+
+@pytest.mark.parametrize(
+    "flow", [jc.flow("eq16"), jc.flow("eq20", "riemannian"), jc.flow("eq3"), jc.flow("ey")]
+)
+def test_the_predicted_step_limit(flow, problem):
+    x, y = jc.equilibrium(flow, problem, range(3))
+    limit = jc.linearize(flow, problem, x, y).max_step
+    dx, dy = jc.sample(problem, 3, 4, "anywhere", scale=1e-5)
+    found = jc.learn(
+        flow, problem, x + dx, y + dy, steps=1500, learning_rates=[0.9 * limit, 1.1 * limit]
+    )
+    below, above = jc.residual(flow, problem, found.x, found.y)
+    assert (below < 1e-10).all()
+    assert (above > 1e-2).all()
+
+
+@pytest.mark.parametrize("name", ["eq16", "eq3", "ey", "eigengame"])
+def test_minibatch_rules_are_unbiased(name, problem):
+    flow, x, y = jc.flow(name), *(part[0] for part in jc.sample(problem, 3, 1))
+    X, Y = (view.reshape(40_000, 9, -1) for view in stream(problem, 360_000))
+
+    def same_rows(X, Y):
+        return flow.rule(jc.Problem(X.T @ Y / 9, X.T @ X / 9, Y.T @ Y / 9), x, y)
+
+    def bias(estimate):
+        with jax.enable_x64(True):
+            draws = np.hstack(jax.jit(jax.vmap(estimate))(X, Y))
+        return (
+            np.abs((draws.mean(axis=0) - np.vstack(flow(problem, x, y))) / draws.std(axis=0)).max()
+            * 200
+        )
+
+    assert bias(lambda X, Y: jc.minibatch_rule(flow, X, Y, x, y)) < 4.5  # standard errors
+    assert bias(same_rows) > 10
+
+
+def test_logarithmic_flows_learn_without_the_bias_of_a_batch_inverse(problem):
+    X, Y = stream(problem, 50_000)
+    data, flow = jc.Problem.from_data(X, Y), jc.flow("eq24")
+    x, y = jc.equilibrium(flow, data, range(3))
+    starts = np.repeat(x[None], 8, axis=0), np.repeat(y[None], 8, axis=0)
+    found = jc.learn(flow, (X, Y), *starts, steps=3000, learning_rates=0.01, batch_size=32)
+    assert (
+        reference.distance(data, found.x.mean(axis=(0, 1)), found.y.mean(axis=(0, 1)), x, y) < 0.06
+    )
+    batches = [(view / view.std(axis=0)).reshape(-1, 10, view.shape[1]) for view in (X, Y)]
+    with jax.enable_x64(True):
+        own = jax.vmap(
+            lambda X, Y: jc.minibatch_rule(flow, X, Y, x, y, (X @ x).T @ (Y @ y) / 10)[0]
+        )(*batches)
+        other = jax.vmap(lambda X, Y: jc.minibatch_rule(flow, X, Y, x, y, x.T @ data.A @ y)[0])(
+            *batches
+        )
+    assert (
+        np.abs(np.mean(np.array(other), axis=0)).max()
+        < 0.01
+        < np.abs(np.mean(np.array(own), axis=0)).max()
+    )
+    with pytest.raises(jc.InputError, match="needs S"):
+        jc.minibatch_rule(flow, X, Y, x, y)
+
+
+def test_adam_on_minibatches_over_seeds_and_rates(problem):
+    X, Y = stream(problem, 20_000)
+    starts = jc.sample(jc.Problem.from_data(X, Y), 3, 4, scale=0.3)
+    options = {"steps": 1500, "optimizer": optax.adam, "batch_size": 64}
+    found = jc.learn(jc.flow("eq16"), (X, Y), *starts, learning_rates=[1e-6, 1e-2, 1e6], **options)
+    total = found.correlations[:, :, -1].sum(axis=2)
+    assert (total[0] < 1.9).all()
+    assert (total[1] > 2.03).all()
+    assert_array_equal(found.diverged.all(axis=1), [False, False, True])
+    assert np.isfinite(found.x).all()
+
+
+def test_a_streaming_step_forms_no_square_matrix():
+    row = np.zeros(977)
+    with jax.enable_x64(True):
+        learner = online.begin((row, row), 5, online.momentum, 0)
+        batch = (np.zeros((100, 977)),) * 2
+        program = online.learn_batch.lower(
+            jc.flow("ey"), online.momentum, 1.0, learner, batch, 100
+        ).as_text()
+    assert "977x5" in program
+    assert "977x977" not in program
+
+
+def test_rules_that_need_whole_matrices_are_refused(views):
+    def rule(problem, x, y):
+        return jnp.linalg.solve(problem.B, x), y
+
+    x, y = np.ones((6, 1)), np.ones((5, 1))
+    for flow, message in [
+        (jc.custom(rule), "only with @"),
+        (jc.flow("eq16", "riemannian"), "inverts B"),
+    ]:
+        with pytest.raises(jc.InputError, match=message):
+            jc.minibatch_rule(flow, *views, x, y)
+
+
+@pytest.mark.parametrize(("condition", "factor"), [(1, 0), (100, 0), (3, 0.7)])
+def test_streaming_defaults_find_ordered_pairs(condition, factor):
+    rho = np.append(np.linspace(0.9, 0.5, 5), np.linspace(0.35, 0.05, 55))
+    X, Y = stream(jc.planted(rho, condition=condition), 30_000)
+    random = np.random.default_rng(1)
+    X, Y = (
+        (V + factor * random.standard_normal((len(V), 1))) * 10 ** random.uniform(-4, 4, 60) + 1e3
+        for V in (X, Y)
+    )
+    X[:, 0] = 0.1
+    with pytest.warns(jc.DataWarning):
+        exact = jc.CCA(5).fit(X, Y)
+    model = jc.StreamingCCA(5).partial_fit(X, Y)
+    u, v = model.transform(X, Y)
+    assert model.score(X, Y) > 0.98 * exact.score(X, Y)
+    assert (np.abs(np.diag(np.corrcoef(u.T, exact.transform(X).T), 5)) > 0.9).all()
+    assert_allclose(model.correlations_, exact.correlations_, atol=0.04)
+    assert_allclose(np.cov(v.T), np.eye(5), atol=0.1)
+    assert_allclose(model.x_mean_, X.mean(axis=0))
+
+
+def test_a_pickled_learner_resumes_exactly_however_the_stream_is_cut(problem):
+    X, Y = stream(problem, 1234)
+    whole, model = jc.StreamingCCA().partial_fit(X, Y), jc.StreamingCCA()
+    for rows in np.split(np.arange(1234), [30, 31, 100, 457, 900]):
+        model = pickle.loads(pickle.dumps(model.partial_fit(X[rows], Y[rows])))
+        model.transform(X)
+    assert model.n_samples_seen_ == 1234
+    assert_array_equal(model.x_weights_, whole.x_weights_)
+
+
+def test_divergence_keeps_the_last_good_state(problem):
+    X, Y = stream(problem, 6000)
+    model = jc.StreamingCCA().partial_fit(X[:3000], Y[:3000])
+    before = model.x_weights_
+    with pytest.raises(jc.DivergenceError, match="diverged after row 3,000"):
+        model.set_params(learning_rate=1e4).partial_fit(X[3000:], Y[3000:])
+    assert_array_equal(model.x_weights_, before)
+    assert model.set_params(learning_rate=1).partial_fit(X[3000:], Y[3000:]).score(X, Y) > 0.78
+
+
+def test_streaming_with_a_flow_of_the_paper(problem):
+    X, Y = stream(problem, 10_000)
+    assert jc.StreamingCCA(flow="eq16").fit(X, Y).score(X, Y) > 0.78
+
+
+@parametrize_with_checks([jc.StreamingCCA(1)])
+def test_scikit_learn_conventions(estimator, check):
+    check(estimator)
