@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 
 _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_multi_thread_eigen": False,  # each core already has a block of its own
     # Some versions of XLA drop algebra.store's barriers before fusion, at 50 times the cost.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }

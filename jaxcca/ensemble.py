@@ -23,7 +23,7 @@ from .vocabulary import OPTIMAL, OUTCOMES
 if TYPE_CHECKING:
     import pandas as pd
 
-RTOL = 1e-6
+RTOL = 1e-5
 MAX_STEPS = 20_000
 
 

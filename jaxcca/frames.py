@@ -29,6 +29,8 @@ class Dense(NamedTuple):
         return Dense(self.matrix.T)
 
     def __matmul__(self, a: Array) -> Array:
+        if max(self.matrix.shape) <= 12:  # too small to repay a library call
+            return store(mul(spread(self.matrix, a), a))
         return store(jnp.tensordot(self.matrix, a, axes=1))
 
 

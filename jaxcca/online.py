@@ -16,7 +16,6 @@ from jax import Array
 
 from .algebra import select
 from .flows import Flow, State
-from .integration.stepping import ESCAPE, norm_of
 from .learning import Optimizer, update
 from .minibatch import estimate_rule
 
@@ -28,7 +27,7 @@ _TRUST = 0.3
 # Averages weight step t by t³, so they forget the start and still cover much of the stream.
 _AVERAGING = 3
 # Variates settle at a variance of about 1.
-_DIVERGED_VARIANCE = 1e4
+_DIVERGED_VARIANCE = 100
 
 
 class Columns(NamedTuple):
@@ -117,7 +116,9 @@ def learn_batch(
     state, memory = update(optimizer(rate), direction, old.state, old.memory)
     average = optax.incremental_update(state, old.average, weight)
 
-    sound = (jnp.trace(moments) < _DIVERGED_VARIANCE) & (norm_of(state) < ESCAPE)
+    # Half of the rows must agree, so that an outlier cannot raise the alarm.
+    sizes = jnp.mean((X @ state[0]) ** 2 + (Y @ state[1]) ** 2, axis=1)
+    sound = (jnp.sum(~(sizes < _DIVERGED_VARIANCE)) <= rows / 2) & jnp.isfinite(moments).all()
     diverged = old.diverged | ~sound
     new = Learner(total, steps, views, state, memory, average, moments, diverged)
     return select(diverged, old, new)._replace(diverged=diverged)

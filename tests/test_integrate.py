@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
 import jaxcca as jc
-from jaxcca.integration.solvers import Chebyshev, Rodas4, UnrolledTsit5
+from jaxcca.integration.solvers import Chebyshev, Rodas4, LongStep5
 
 TS = np.linspace(0, 5, 6)
 
@@ -48,7 +48,7 @@ def test_paths_match_scipy(name, metric, options, problem, start):
 
 
 @pytest.mark.parametrize(
-    ("solver", "order"), [(UnrolledTsit5(), 5), (Chebyshev(), 4), (Rodas4(), 4)]
+    ("solver", "order"), [(LongStep5(), 5), (Chebyshev(), 4), (Rodas4(), 4)]
 )
 def test_own_solvers_have_their_order(solver, order):
     term = diffrax.ODETerm(lambda t, y, args: jax.numpy.stack([-(y[0] ** 2), y[0] * y[1]]))

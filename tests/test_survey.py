@@ -269,8 +269,8 @@ def test_bad_starts_are_refused(problem):
 @pytest.mark.parametrize(
     ("name", "solver"),
     [
-        ("eq16", solvers.UnrolledTsit5()),
-        ("eq24", solvers.UnrolledTsit5()),
+        ("eq16", solvers.LongStep5()),
+        ("eq24", solvers.LongStep5()),
         ("eq16", solvers.Chebyshev()),
     ],
 )

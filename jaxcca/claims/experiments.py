@@ -55,7 +55,7 @@ class Setting:
         return self._planted([CORRELATIONS] * self.problems)
 
     def _planted(self, spectra: Iterable[Any]) -> list[Problem]:
-        conditions = np.geomspace(1, _MAX_CONDITION, self.problems)
+        conditions = np.geomspace(_MAX_CONDITION, 1, self.problems)
         return [planted(rho, N, conditions[k], (self.seed, 1, k)) for k, rho in enumerate(spectra)]
 
     def draw(
@@ -82,14 +82,13 @@ def standard_starts(setting: Setting, flow: Flow) -> Iterator[tuple[Any, ...]]:
 
 
 def origins(setting: Setting, flow: Flow) -> Iterator[tuple[Any, ...]]:
-    return (
-        (problem, np.zeros((1, N, P)), np.zeros((1, M, P))) for problem in setting.random_problems
-    )
+    many = dataclasses.replace(setting, problems=25 * setting.problems).random_problems
+    return ((problem, np.zeros((1, N, P)), np.zeros((1, M, P))) for problem in many)
 
 
 def positive_equilibria(setting: Setting, flow: Flow) -> Iterator[tuple[Any, ...]]:
     """The full-rank equilibria in Ω₁ whose columns are canonical pairs."""
-    for problem in setting.random_problems:
+    for problem in setting.random_problems[:3]:
         states = [
             equilibrium(flow, problem, modes) for modes in itertools.permutations(range(M), P)
         ]
@@ -132,16 +131,14 @@ def run_check(check: Check, metric: str | None, setting: Setting) -> Result:
     for problem, x, y in check.source(setting, flow):
         cases = Cases(check.kind, flow, problem, x, y, options)
         finding = cases.judge()
-        # A failure that does not recur at tight tolerances is no evidence either way.
-        values.append(finding.value[finding.applies & ~finding.fails])
         offered += len(finding.value)
-        for k in np.flatnonzero(finding.fails):
+        failures = np.flatnonzero(finding.fails)
+        for k in failures[np.argsort(-KINDS[check.kind].worse * finding.value[failures])]:
             suspects += 1
-            if suspects <= _MAX_CONFIRMATIONS and (found := Counterexample.confirmed(cases, k)):
-                values[-1] = finding.value[finding.applies]
-                break
-        if found:
-            break
+            if not found and suspects <= _MAX_CONFIRMATIONS:
+                found = Counterexample.confirmed(cases, k)
+        # A failure that does not recur at tight tolerances is no evidence either way.
+        values.append(finding.value[finding.applies & (~finding.fails | bool(found))])
     if suspects > _MAX_CONFIRMATIONS and not found:
         raise ArithmeticError(
             f"{check.flow}: many trials fail '{check.kind}', but none at tight tolerances"
@@ -155,8 +152,6 @@ def run_check(check: Check, metric: str | None, setting: Setting) -> Result:
         tried += (
             f" ({offered - len(measured):,} more fell outside the hypothesis or were undecided)"
         )
-    if KINDS[check.kind].jointly and len(measured):
-        tried += f", with a median time ratio of {np.median(measured):.3g}"
     return Result(check, tried, measured, found)
 
 
@@ -198,11 +193,16 @@ class Verdict:
 
     @property
     def evidence(self) -> str:
+        ratios = "".join(
+            f" Median time ratio, {result.subject}: {np.median(result.values):.2f}."
+            for result in self.results
+            if result.check.kind == "pace" and len(result.values)
+        )
         if self.refutation and (found := self.refutation.counterexample):
-            return f"For {self.refutation.subject}, {found.evidence}."
+            return f"For {self.refutation.subject}, {found.evidence}.{ratios}"
         if not self.trials:
             return "No trial met the claim's hypothesis."
         return (
-            f"No failure in {self.trials:,} trials for each flow: in such trials the failure rate is "
-            f"below {self.failure_rate_bound:.2%}, with 95% confidence."
-        ).replace(" for each flow", "", int(self.metric is None))
+            f"No failure in {self.trials:,} trials{' for each flow' * bool(self.metric)}: in such trials "
+            f"the failure rate is below {self.failure_rate_bound:.2%}, with 95% confidence.{ratios}"
+        )

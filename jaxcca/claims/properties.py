@@ -53,6 +53,8 @@ class Finding(NamedTuple):
 class Kind(NamedTuple):
     test: Callable[[Cases, dict[str, Any]], Finding]
     quantity: str  # the label of Finding.value
+    limit: float | None = None  # the value at which a case begins to fail
+    worse: int = 1  # the direction in which it then gets worse
     jointly: bool = False  # the whole stack is one trial
 
 
@@ -300,17 +302,17 @@ def _only_trivial(operators: np.ndarray, forbidden: np.ndarray, where: str) -> F
 
 
 KINDS = {
-    "lyapunov": Kind(_lyapunov, "V̇ / V"),
-    "exit": Kind(_exit, "least margin of Ω₁ along the run"),
+    "lyapunov": Kind(_lyapunov, "V̇ / V", 0),
+    "exit": Kind(_exit, "least margin of Ω₁ along the run", 0, worse=-1),
     "escape": Kind(
         _ending(("diverged", "singular", "unsettled"), from_omega1=True), "log₁₀ time to the end"
     ),
     "unbounded": Kind(_ending(("diverged",), from_omega1=False), "log₁₀ time to the end"),
-    "limit": Kind(_limit, "log₁₀ distance from the claimed limit"),
-    "unstable": Kind(_stability("unstable"), "largest real part"),
-    "not-unstable": Kind(_stability("stable"), "largest real part"),
-    "not-gradient": Kind(_not_gradient, "log₁₀ relative difference"),
+    "limit": Kind(_limit, "log₁₀ distance from the claimed limit", -4),
+    "unstable": Kind(_stability("unstable"), "largest real part", 0),
+    "not-unstable": Kind(_stability("stable"), "largest real part", 0),
+    "not-gradient": Kind(_not_gradient, "log₁₀ relative difference", -6),
     "pace": Kind(_pace, "ratio of median settle times", jointly=True),
-    "not-diagonal": Kind(_sylvester, "log₁₀ off-diagonal part"),
-    "not-symmetric": Kind(_square, "log₁₀ skew part"),
+    "not-diagonal": Kind(_sylvester, "log₁₀ off-diagonal part", -4),
+    "not-symmetric": Kind(_square, "log₁₀ skew part", -4),
 }

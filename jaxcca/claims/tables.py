@@ -85,10 +85,10 @@ def equilibrium_summary(table: pd.DataFrame) -> dict[str, Any]:
         "inconclusive": int((verdicts == "inconclusive").sum()),
         "confirmed by\nintegration": int(table["agrees"].sum()),
         "optimum": optimum["verdict"],
-        "its directions: unstable /\nneutral / symmetry / stable": " / ".join(
+        "its directions:\nunstable / neutral /\nsymmetry / stable": " / ".join(
             map(str, counts.iloc[0])
         ),
-        "unstable directions\nat the others": f"{repelling.min()} to {repelling.max()}"
+        "unstable\ndirections\nelsewhere": f"{repelling.min()} to {repelling.max()}"
         if len(repelling)
         else "–",
     }

@@ -7,7 +7,7 @@ from ..blocks import Layout, check_cancelled, layout_for, run_blocks
 from ..checks import InputError
 from ..flows import Flow
 from ..frames import Chart, apply
-from .solvers import Chebyshev, Rodas4, Solver, UnrolledTsit5
+from .solvers import Chebyshev, Rodas4, Solver, LongStep5
 from .stepping import Clock, Controls, Status, advance
 
 # Beyond this range of column lengths, cubes and squared norms leave float64's range.
@@ -15,7 +15,7 @@ START_RANGE = 1e-30, 1e30
 # Each stiff solver that is not in the lead may take this share of a run's work, to prove itself.
 _TRIAL_SHARE = 1 / 5
 _EXPLICIT, _DENSE = 0, 2
-_EXPLICIT_ROUND, _STIFF_ROUND = 256, 24  # steps
+_EXPLICIT_ROUND, _STIFF_ROUND = 192, 24  # steps
 _MAX_DENSE_SIZE = 3000
 
 
@@ -40,7 +40,7 @@ class Batch:
         # Work is counted in evaluations of the field; a dense step is priced by its flops.
         self._dense_work = 20 * size + size**2 / 12 if size <= _MAX_DENSE_SIZE else np.inf
         self._solvers: list[tuple[Solver, Layout, int]] = [
-            (UnrolledTsit5(), self.layout, _EXPLICIT_ROUND),
+            (LongStep5(), self.layout, _EXPLICIT_ROUND),
             (Chebyshev(int(np.clip(self._dense_work / 5, 20, 1000))), self.layout, _STIFF_ROUND),
             (Rodas4(), Layout(1, 8), _STIFF_ROUND),
         ]
@@ -89,7 +89,7 @@ class Batch:
         return work
 
     def float32_round(self, rows: np.ndarray, controls: Controls) -> None:
-        self._advance(rows, UnrolledTsit5(), self.layout, controls, np.float32)
+        self._advance(rows, LongStep5(), self.layout, controls, np.float32)
 
     def restart(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
         self.x[rows], self.y[rows], self.table[rows] = x, y, 0

@@ -14,25 +14,67 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from ..algebra import store
+from . import tableau
 
 Field = Callable[[Any], Any]
+
+
+class Dominant(NamedTuple):
+    """A running estimate of the Jacobian's dominant eigenvector and spectral radius."""
+
+    vector: Any
+    radius: Any
+    age: Any  # in steps
 
 
 class Memory(NamedTuple):
     velocity: Any
     evaluations: Any  # of the vector field, in the last step
-    spectrum: Any = None  # Chebyshev's estimate of the dominant eigenvector and eigenvalue
+    dominant: Dominant
 
 
 def _combine(weights: Sequence[Any], trees: Sequence[Any]) -> Any:
     def weighted(*leaves: Array) -> Array:
-        return functools.reduce(operator.add, map(operator.mul, weights, leaves))
+        terms = zip(weights, leaves, strict=True)
+        return functools.reduce(operator.add, (w * a for w, a in terms if not _is_zero(w)))
 
     return jax.tree.map(weighted, *trees)
+
+
+def _is_zero(weight: Any) -> bool:
+    return isinstance(weight, float) and weight == 0
+
+
+def _first_guess(y0: Any, h: Array) -> Dominant:
+    def arbitrary(leaf: Array) -> Array:
+        shape = leaf.shape[: leaf.ndim - h.ndim]
+        entries = np.sin(np.arange(1.0, math.prod(shape) + 1) ** 2).astype(leaf.dtype)
+        return jnp.broadcast_to(entries.reshape(shape + (1,) * h.ndim), leaf.shape)
+
+    return Dominant(jax.tree.map(arbitrary, y0), jnp.zeros_like(h), jnp.int32(0))
+
+
+def _power_iteration(field: Field, y0: Any, memory: Memory, iterations: Array) -> Dominant:
+    """Refine the estimate, by differences of the field."""
+    vector, radius, age = memory.dominant
+    limits = jnp.finfo(radius.dtype)
+
+    def norm(tree: Any) -> Array:
+        flat = (a.reshape(-1, *radius.shape) for a in jax.tree.leaves(tree))
+        return jnp.sqrt(sum((a * a).sum(axis=0) for a in flat) + limits.tiny)
+
+    def iterate(_: Array, estimate: Any) -> Any:
+        reach = 8 * jnp.sqrt(limits.eps) * norm(y0)
+        nudged = store(_combine([1, reach / norm(estimate[0])], [y0, estimate[0]]))
+        change = store(_combine([1, -1], [field(nudged), memory.velocity]))
+        return change, norm(change) / reach
+
+    return Dominant(*jax.lax.fori_loop(0, iterations, iterate, (vector, radius)), age + 1)
 
 
 class Solver(diffrax.AbstractAdaptiveSolver):
@@ -45,7 +87,7 @@ class Solver(diffrax.AbstractAdaptiveSolver):
         raise NotImplementedError
 
     def prepare(self, field: Field, h: Array, y0: Any) -> Memory:
-        return Memory(field(y0), jnp.ones_like(h))
+        return Memory(field(y0), jnp.ones_like(h), _first_guess(y0, h))
 
     def longest_step(self, memory: Memory) -> Any:
         return jnp.inf
@@ -69,18 +111,24 @@ class Solver(diffrax.AbstractAdaptiveSolver):
         return y1, error, dense, memory, diffrax.RESULTS.successful
 
 
-class UnrolledTsit5(Solver):
-    """`diffrax.Tsit5` with its stages written out, which spares a buffer and a loop."""
+class LongStep5(Solver):
+    """The explicit pair in `tableau`, with its stages written out to spare a buffer and a loop."""
 
     error_power: ClassVar[int] = 5
 
+    def longest_step(self, memory: Memory) -> Array:
+        """Inside the stability limit, stiff modes die out and no step is wasted on them."""
+        return jnp.where(memory.dominant.radius > 0, 8.3 / memory.dominant.radius, jnp.inf)
+
     def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
-        tableau, slopes = diffrax.Tsit5.tableau, [memory.velocity]
-        for row in tableau.a_lower:
-            y1 = store(_combine([1, h], [y0, _combine(row.tolist(), slopes)]))
+        iterations = jnp.where(memory.dominant.age == 0, 3, memory.dominant.age % 4 == 0)
+        dominant = _power_iteration(field, y0, memory, iterations)
+        slopes = [memory.velocity]
+        for row in tableau.ROWS:
+            y1 = store(_combine([1, h], [y0, _combine(row, slopes)]))
             slopes.append(field(y1))
-        error = _combine([h], [_combine(tableau.b_error.tolist(), slopes)])
-        return y1, error, Memory(slopes[-1], jnp.full_like(h, len(tableau.a_lower)))
+        error = _combine([h], [_combine(tableau.ERROR, slopes)])
+        return y1, error, Memory(slopes[-1], jnp.full_like(h, len(slopes) - 1 + iterations), dominant)
 
 
 class Chebyshev(Solver):
@@ -98,22 +146,14 @@ class Chebyshev(Solver):
     # s stages are stable for h·λ up to 0.8·s²; the rest allows for a low estimate of λ.
     _REACH: ClassVar[float] = 0.65
 
-    def prepare(self, field: Field, h: Array, y0: Any) -> Memory:
-        def arbitrary(leaf: Array) -> Array:
-            shape = leaf.shape[: leaf.ndim - h.ndim]
-            entries = jnp.sin(jnp.arange(1.0, math.prod(shape) + 1, dtype=leaf.dtype) ** 2)
-            return jnp.broadcast_to(entries.reshape(shape + (1,) * h.ndim), leaf.shape)
-
-        velocity = field(y0)
-        spectrum = self._power(field, y0, velocity, (jax.tree.map(arbitrary, y0), h), 12)
-        return Memory(velocity, jnp.full_like(h, 13), spectrum)
-
     def longest_step(self, memory: Memory) -> Array:
-        return self._REACH * self.max_stages**2 / memory.spectrum[1]
+        radius = memory.dominant.radius
+        return jnp.where(radius > 0, self._REACH * self.max_stages**2 / radius, jnp.inf)
 
     def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
-        spectrum = self._power(field, y0, memory.velocity, memory.spectrum, 2)
-        needed = jnp.ceil(jnp.sqrt(jnp.abs(h) * spectrum[1] / self._REACH))
+        iterations = jnp.where(memory.dominant.age == 0, 12, 1)
+        dominant = _power_iteration(field, y0, memory, iterations)
+        needed = jnp.ceil(jnp.sqrt(jnp.abs(h) * dominant.radius / self._REACH))
         stages = jnp.clip(jnp.nan_to_num(needed), 2, self.max_stages)
         zero = jax.tree.map(jnp.zeros_like, y0)
         # Weights of the order-4 result, and of its difference from the order-3 result.
@@ -129,7 +169,7 @@ class Chebyshev(Solver):
 
         change, error = jax.lax.fori_loop(0, 4, sequence, (zero, zero))
         y1 = store(_combine([1, 1], [y0, change]))
-        return y1, error, Memory(field(y1), 10 * stages + 3, spectrum)
+        return y1, error, Memory(field(y1), 10 * stages + 1 + iterations, dominant)
 
     def _first_order(self, field: Field, h: Array, stages: Array, y0: Any, moved: Any) -> Any:
         """One step from y0 + moved. Working with increments keeps rounding errors small."""
@@ -148,23 +188,6 @@ class Chebyshev(Solver):
 
         carry = moved, jax.tree.map(jnp.zeros_like, moved), jnp.zeros_like(h)
         return jax.lax.fori_loop(0, stages.max().astype(int), stage, carry)[0]
-
-    def _power(self, field: Field, y0: Any, velocity: Any, spectrum: Any, iterations: int) -> Any:
-        """Power iteration on the Jacobian, by differences."""
-        lanes = spectrum[1].ndim
-
-        def norm(tree: Any) -> Array:
-            sums = ((a * a).sum(tuple(range(a.ndim - lanes))) for a in jax.tree.leaves(tree))
-            return jnp.sqrt(sum(sums)) + 1e-150
-
-        reach = 1e-7 * norm(y0)
-
-        def iterate(_: Array, spectrum: Any) -> Any:
-            nudged = store(_combine([1, reach / norm(spectrum[0])], [y0, spectrum[0]]))
-            change = store(_combine([1, -1], [field(nudged), velocity]))
-            return change, norm(change) / reach
-
-        return jax.lax.fori_loop(0, iterations, iterate, spectrum)
 
 
 class Rodas4(Solver):
@@ -213,4 +236,4 @@ class Rodas4(Solver):
             y = start + _combine(states, moves)
             moves.append(solve(flat_field(y) + _combine(couplings, moves) / h))
         y1 = unravel(y + moves[-1])
-        return y1, unravel(moves[-1]), Memory(field(y1), jnp.full_like(h, 6 + len(start)))
+        return y1, unravel(moves[-1]), Memory(field(y1), jnp.full_like(h, 6 + len(start)), memory.dominant)

@@ -76,12 +76,14 @@ def _measured(axes: Any, results: Sequence[Result], colour: str) -> None:
         jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(values))
         axes.plot(values, row + jitter, ".", color=colour, markersize=3 if len(values) > 30 else 7)
     axes.set_yticks(range(len(results)), [plain(result.subject) for result in results])
-    axes.set(
-        ylim=(len(results) - 0.5, -0.5) if results else None,
-        xlabel=KINDS[results[0].check.kind].quantity if results else "",
-    )
-    if results and results[0].check.kind == "lyapunov":
-        axes.set_xscale("symlog")
+    if not results:
+        return
+    check = results[0].check
+    limit = check.options.get("above", check.options.get("below", KINDS[check.kind].limit))
+    if limit is not None:
+        axes.axvline(limit, color=GREY, linestyle="--")
+    axes.set(ylim=(len(results) - 0.5, -0.5), xlabel=KINDS[check.kind].quantity)
+    axes.locator_params("x", nbins=6)
 
 
 def rate_panels(rates: pd.DataFrame, axis: str) -> Figure:

@@ -87,7 +87,7 @@ class StartsConfig(_Section):
 
 class SolverConfig(_Section):
     tol: Annotated[float, Field(ge=1e-13)] = 1e-6
-    rtol: Annotated[float, Field(ge=1e-13, le=1e-3)] = 1e-6
+    rtol: Annotated[float, Field(ge=1e-13, le=1e-3)] = 1e-5
     t_max: Positive | None = None
     max_steps: Count = 20_000
     dtype: Literal["float64", "float32"] = "float64"
