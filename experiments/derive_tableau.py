@@ -37,7 +37,9 @@ def density(tree: tuple) -> int:
 
 
 def symmetry(tree: tuple) -> int:
-    return math.prod(math.factorial(tree.count(t)) * symmetry(t) ** tree.count(t) for t in set(tree))
+    return math.prod(
+        math.factorial(tree.count(t)) * symmetry(t) ** tree.count(t) for t in set(tree)
+    )
 
 
 def weights(a: jax.Array, tree: tuple) -> jax.Array:
@@ -64,7 +66,12 @@ def penalties(free: jax.Array, strictness: float) -> jax.Array:
     # Stage order 2 beyond the first stage gives the embedded fourth-order weights room to exist.
     exact = [*(defects(a, order) for order in range(1, 6)), (a @ c - c**2 / 2)[2:], a[-1, 1:2]]
     bounds = [jnp.abs(amplification(a, -np.linspace(2, INTERVAL, 40))) - 0.7, c - 1, 0.05 - c[1:]]
-    soft = [defects(a, 6), 0.3 * defects(a, 7), 1e-4 * free, 3 * jnp.maximum(jnp.concatenate(bounds), 0)]
+    soft = [
+        defects(a, 6),
+        0.3 * defects(a, 7),
+        1e-4 * free,
+        3 * jnp.maximum(jnp.concatenate(bounds), 0),
+    ]
     return jnp.concatenate([strictness * jnp.concatenate(exact), *soft])
 
 
@@ -74,13 +81,17 @@ def main() -> None:
     for _ in range(30):
         free = random.uniform(0, 0.3, STAGES * (STAGES + 1) // 2)
         for strictness in (1.0, 100.0, 1e4):
-            fit = scipy.optimize.least_squares(residuals, free, jacobian, method="lm", max_nfev=600, args=(strictness,))
+            fit = scipy.optimize.least_squares(
+                residuals, free, jacobian, method="lm", max_nfev=600, args=(strictness,)
+            )
             free = fit.x
         found.append((fit.cost, free.tolist()))
     free = np.array(min(found)[1])
     exact = sum(len(trees(order)) for order in range(1, 6)) + STAGES
     for _ in range(8):  # meet the order conditions to rounding
-        free -= np.linalg.lstsq(jacobian(free, 1.0)[:exact], residuals(free, 1.0)[:exact], rcond=1e-9)[0]
+        free -= np.linalg.lstsq(
+            jacobian(free, 1.0)[:exact], residuals(free, 1.0)[:exact], rcond=1e-9
+        )[0]
     a = np.array(matrix(free))
 
     conditions = np.array([weights(a, t) for order in range(1, 5) for t in trees(order)])

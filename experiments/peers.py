@@ -91,7 +91,9 @@ def in_threads(solve: Solve, size: int, threads: int = CORES) -> Solve:
 
 def jaxcca(job: Job, dtype: str = "float64") -> Solve:
     def solve(x: np.ndarray, y: np.ndarray) -> Any:
-        runs = jc.survey(jc.flow(job.flow, job.metric), job.problem, x, y, dtype=dtype, progress=False)
+        runs = jc.survey(
+            jc.flow(job.flow, job.metric), job.problem, x, y, dtype=dtype, progress=False
+        )
         solve.steps = runs.steps.mean()
         return runs.x, runs.y, runs.time
 
@@ -130,7 +132,11 @@ def diffrax(job: Job) -> Solve:
             throw=False,
         )
         x, y = (part[0] for part in solution.ys)
-        return x, y, jnp.where(residual(given, *velocity(0, (x, y), given)) <= TOL, solution.ts[0], jnp.nan)
+        return (
+            x,
+            y,
+            jnp.where(residual(given, *velocity(0, (x, y), given)) <= TOL, solution.ts[0], jnp.nan),
+        )
 
     kernel, given = jax.jit(jax.vmap(one, (None, 0, 0))), jax.device_put(matrices(job))
 
@@ -161,7 +167,16 @@ def scipy(job: Job, rtol: float = 1e-7) -> Solve:
         ended.terminal, ends, times = True, [], []
         method, cap = ("LSODA", np.inf) if job.stiff else ("DOP853", 4.5 / job.radius)
         for start in np.hstack([x, y]):
-            found = solve_ivp(velocity, (0, 1e12), start.ravel(), method, events=ended, rtol=rtol, atol=rtol / 10, max_step=cap)
+            found = solve_ivp(
+                velocity,
+                (0, 1e12),
+                start.ravel(),
+                method,
+                events=ended,
+                rtol=rtol,
+                atol=rtol / 10,
+                max_step=cap,
+            )
             ends.append(found.y[:, -1].reshape(-1, job.p))
             times.append(found.t[-1] if np.abs(velocity(0, found.y[:, -1])).max() < 1 else np.nan)
         return *np.split(np.array(ends), [n], axis=1), np.array(times)
@@ -181,7 +196,11 @@ def heyoka(job: Job, *, compact: bool, tol: float = 1e-5) -> Solve:
     def dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         def entry(row: Any, column: Any) -> Any:
             pairs = zip(row.tolist(), column.tolist(), strict=True)
-            terms = [v if is_number(u, 1) else u * v for u, v in pairs if not is_number(u, 0) and not is_number(v, 0)]
+            terms = [
+                v if is_number(u, 1) else u * v
+                for u, v in pairs
+                if not is_number(u, 0) and not is_number(v, 0)
+            ]
             return hy.sum(terms) if terms else 0
 
         return np.array([[entry(row, column) for column in b.T] for row in a], dtype=object)
@@ -194,7 +213,9 @@ def heyoka(job: Job, *, compact: bool, tol: float = 1e-5) -> Solve:
     rates = np.vstack(field(job, matrices(job), W[:n], W[n:], np.triu, inv, dot))
     lanes = 2 * hy.recommended_simd_size()
     system = list(zip(W.ravel(), rates.ravel(), strict=True))
-    model = hy.taylor_adaptive_batch(system, np.ones((W.size, lanes)), tol=tol, compact_mode=compact, fast_math=True)
+    model = hy.taylor_adaptive_batch(
+        system, np.ones((W.size, lanes)), tol=tol, compact_mode=compact, fast_math=True
+    )
     models = [copy.deepcopy(model) for _ in range(CORES)]
 
     def solve(x: np.ndarray, y: np.ndarray) -> Any:

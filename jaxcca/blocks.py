@@ -36,6 +36,11 @@ class Layout(NamedTuple):
     def capacity(self) -> int:
         return self.lanes * self.blocks
 
+    @property
+    def chunk(self) -> int:
+        """Starts that a worker takes at once: enough to make its Python overhead small."""
+        return self.capacity * min(self.blocks, 8)
+
 
 def current_device() -> Any:
     return getattr(_worker, "device", None) or local_devices()[0]
@@ -53,8 +58,8 @@ def layout_for(size: int, platform: str | None = None) -> Layout:
     if (platform or current_device().platform) != "cpu":
         return Layout(int(np.clip(2 ** int(np.log2(2**23 / size)), 8, 2**15)), 1)
     # A CPU block has to stay in cache. Large starts fill the SIMD units on their own.
-    lanes = 32 if size <= 400 else 16 if size <= 2000 else 1
-    return Layout(lanes, int(np.clip(2**16 // (size * lanes), 2, 64)))
+    lanes = 48 if size <= 64 else 32 if size <= 400 else 16 if size <= 2000 else 1
+    return Layout(lanes, int(np.clip(2**14 // (size * lanes), 2, 16)))
 
 
 def map_blocks(

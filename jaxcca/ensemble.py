@@ -198,7 +198,7 @@ def _in_chunks(
 ) -> list[np.ndarray]:
     """Share the starts among the workers, and join their arrays. Working memory is bounded."""
     layout, count, workers = layout_for(x0[0].size + y0[0].size), len(x0), worker_count()
-    chunks = workers * -(-count // (workers * layout.capacity))
+    chunks = workers * -(-count // (workers * layout.chunk))
     size = layout.lanes * -(-count // (chunks * layout.lanes))
     parts = [slice(first, first + size) for first in range(0, count, size)]
     joined: list[np.ndarray] = []

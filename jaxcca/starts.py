@@ -59,11 +59,11 @@ def sample(
     x0, y0 = np.empty((count, n, p)), np.empty((count, m, p))
 
     def fill(low: int) -> None:
-        high = min(low + layout.capacity, count)
+        high = min(low + layout.chunk, count)
         draws = _normal_rows(seeds, first + low, first + high, (n + m + p + 1, p))
         x0[low:high], y0[low:high] = run_blocks(_shape, (region,), layout, shared, draws)
 
-    list(in_parallel(fill, list(range(0, count, layout.capacity))))
+    list(in_parallel(fill, list(range(0, count, layout.chunk))))
     return x0, y0
 
 

@@ -47,9 +47,7 @@ def test_paths_match_scipy(name, metric, options, problem, start):
     )
 
 
-@pytest.mark.parametrize(
-    ("solver", "order"), [(LongStep5(), 5), (Chebyshev(), 4), (Rodas4(), 4)]
-)
+@pytest.mark.parametrize(("solver", "order"), [(LongStep5(), 5), (Chebyshev(), 4), (Rodas4(), 4)])
 def test_own_solvers_have_their_order(solver, order):
     term = diffrax.ODETerm(lambda t, y, args: jax.numpy.stack([-(y[0] ** 2), y[0] * y[1]]))
 

@@ -128,7 +128,11 @@ class LongStep5(Solver):
             y1 = store(_combine([1, h], [y0, _combine(row, slopes)]))
             slopes.append(field(y1))
         error = _combine([h], [_combine(tableau.ERROR, slopes)])
-        return y1, error, Memory(slopes[-1], jnp.full_like(h, len(slopes) - 1 + iterations), dominant)
+        return (
+            y1,
+            error,
+            Memory(slopes[-1], jnp.full_like(h, len(slopes) - 1 + iterations), dominant),
+        )
 
 
 class Chebyshev(Solver):
@@ -236,4 +240,8 @@ class Rodas4(Solver):
             y = start + _combine(states, moves)
             moves.append(solve(flat_field(y) + _combine(couplings, moves) / h))
         y1 = unravel(y + moves[-1])
-        return y1, unravel(moves[-1]), Memory(field(y1), jnp.full_like(h, 6 + len(start)), memory.dominant)
+        return (
+            y1,
+            unravel(moves[-1]),
+            Memory(field(y1), jnp.full_like(h, 6 + len(start)), memory.dominant),
+        )
