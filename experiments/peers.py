@@ -125,7 +125,7 @@ def diffrax(job: Job) -> Solve:
             None,
             (x, y),
             given,
-            stepsize_controller=dfx.PIDController(rtol=1e-6, atol=1e-7, dtmax=cap),
+            stepsize_controller=dfx.PIDController(rtol=1e-5, atol=1e-6, dtmax=cap),
             event=dfx.Event(ended),
             adjoint=dfx.ForwardMode(),
             max_steps=int(20_000 if job.stiff else 400 + 3 * job.end_times.max() / cap),
@@ -148,7 +148,7 @@ def diffrax(job: Job) -> Solve:
     return lambda x, y: in_threads(solve, min(128, -(-len(x) // CORES)) if len(x) > 8 else 8)(x, y)
 
 
-def scipy(job: Job, rtol: float = 1e-7) -> Solve:
+def scipy(job: Job, rtol: float = 1e-6) -> Solve:
     """A `solve_ivp` loop. It runs on one core, and `speed.py` credits it with all of them."""
     from scipy.integrate import solve_ivp
 
@@ -184,8 +184,12 @@ def scipy(job: Job, rtol: float = 1e-7) -> Solve:
     return solve
 
 
-def heyoka(job: Job, *, compact: bool, tol: float = 1e-5) -> Solve:
-    """Batch mode on all cores. It is spared events: it is told when each run ends."""
+def heyoka(job: Job, tol: float, *, compact: bool) -> Solve:
+    """Batch mode on all cores. It is spared events, and so measures no settle time.
+
+    It runs to the time by which 99% have settled (later, for the rest), or, with
+    `solve.told = True`, to each start's own settle time, which a user could not know.
+    """
     import heyoka as hy
 
     (n, m), p = job.problem.A.shape, job.p
@@ -221,7 +225,9 @@ def heyoka(job: Job, *, compact: bool, tol: float = 1e-5) -> Solve:
     def solve(x: np.ndarray, y: np.ndarray) -> Any:
         rows = np.minimum(np.arange(-(-len(x) // lanes) * lanes), len(x) - 1)
         states = np.hstack([x, y])[rows].reshape(-1, lanes, W.size)
-        times = (job.end_times * np.where(job.settled, 1, 1 - 1e-6))[rows].reshape(-1, lanes)
+        common = 0 if solve.told else np.quantile(job.end_times[job.settled], 0.99)
+        times = np.where(job.settled, np.maximum(job.end_times, common), job.end_times * (1 - 1e-6))
+        times = times[rows].reshape(-1, lanes)
 
         def work(core: int) -> None:
             own = models[core]
@@ -239,4 +245,5 @@ def heyoka(job: Job, *, compact: bool, tol: float = 1e-5) -> Solve:
         ends = states.reshape(-1, n + m, p)[: len(x)]
         return ends[:, :n], ends[:, n:], np.where(job.settled, job.end_times, np.nan)[: len(x)]
 
+    solve.told = False
     return solve

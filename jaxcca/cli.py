@@ -47,7 +47,8 @@ def run(
         found = runner.estimate(source, overrides or ())
         for key, values in found.axes.items():
             print(
-                f"{key} ({len(values):,}): {', '.join(map(str, values[:8]))}{', …' * (len(values) > 8)}"
+                f"{key} ({len(values):,}): "
+                f"{', '.join(map(str, values[:8]))}{', …' * (len(values) > 8)}"
             )
         print(f"{found.cells:,} cells, {found.starts:,} trajectories")
         print(

@@ -11,6 +11,7 @@ from .checks import InputError
 from .flows import Flow, Logarithmic, check_flow
 from .frames import chart_of
 from .jacobians import newton, rule_derivatives
+from .moments import stacked_root
 from .problems import Problem
 
 
@@ -80,8 +81,6 @@ def _detect_symmetry(flow: Flow, problem: Problem, p: int) -> np.ndarray:
         equations = np.concatenate([changes, moves(candidates, G, n)]).reshape(4 * p * p, -1).T
         if not np.isfinite(equations).all() or not equations.any():
             return candidates[:0]
-        triangle = np.linalg.qr(
-            np.vstack([triangle, equations / np.abs(equations).max()]), mode="r"
-        )
+        triangle = stacked_root(triangle, equations / np.abs(equations).max())
     null = scipy.linalg.null_space(triangle, rcond=max(1e-11, 100 * problem.basis.rounding))
     return null[: 2 * p * p].T.reshape(-1, 2, p, p)

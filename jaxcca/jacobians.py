@@ -75,5 +75,5 @@ def newton(
             return W
         # Least squares, because symmetries make J singular.
         W.ravel()[free] -= np.linalg.lstsq(J[np.ix_(free, free)], G[free], rcond=1e-13)[0]
-        previous = residual
+        previous = float(residual)
     return None

@@ -112,8 +112,8 @@ def _learn(
     batch_size: int | None,
     source: Any,
     starts: State,
-    rates: Array,
-    marks: Array,
+    rates: Any,
+    marks: Any,
     keys: Array,
 ) -> Any:
     def moments(state: State) -> tuple[Array, Array, Array]:

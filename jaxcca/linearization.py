@@ -183,7 +183,7 @@ def _refined(
     flow: Flow, problem: Problem, frame: Frame, W: np.ndarray, n: int, free: Any = None
 ) -> np.ndarray:
     G, (response,) = rule_derivatives(flow, frame, W, n, W[None])
-    residual, size = np.linalg.norm(G), max(np.linalg.norm(W), 1)
+    residual, size = np.linalg.norm(G), max(float(np.linalg.norm(W)), 1)
     if not np.isfinite(residual):
         raise InputError(f"{flow.name} is not defined at this state: it is singular there")
     if residual <= 16 * EPS * np.linalg.norm(response):

@@ -62,7 +62,7 @@ class Moments:
             self,
             rows=rows,
             offset=self.offset + step * other.rows / rows,
-            root=np.linalg.qr(np.vstack([self.root, other.root, between]), mode="r"),
+            root=stacked_root(self.root, other.root, between),
             rounding=np.maximum(self.rounding, other.rounding),
         )
 
@@ -175,8 +175,13 @@ def _root_from_rows(
     root = np.empty((0, len(shift)))
     for first in range(0, len(X), height):
         chunk = np.hstack([X[first : first + height], Y[first : first + height]]) - shift - offset
-        root = np.linalg.qr(np.vstack([root, chunk]), mode="r")
+        root = stacked_root(root, chunk)
     return offset, root
+
+
+def stacked_root(*blocks: np.ndarray) -> Any:
+    """A triangular matrix with the same cross-products as these rows."""
+    return np.linalg.qr(np.vstack(blocks), mode="r")
 
 
 def condition_of(factor: np.ndarray) -> float:
@@ -191,7 +196,7 @@ def _dependent(unit: np.ndarray, noise: np.ndarray) -> dict[int, np.ndarray]:
     rows, columns = unit.shape
     noise = noise + 32 * EPS
     if rows >= columns:
-        condition = condition_of(np.linalg.qr(unit, mode="r") + 1e-100 * np.eye(columns))
+        condition = condition_of(stacked_root(unit) + 1e-100 * np.eye(columns))
         if condition * (10 * columns * noise.max()) ** 2 < 1:
             return {}
     basis, inverse = np.zeros((rows, columns)), np.zeros((columns, columns))

@@ -17,6 +17,8 @@ CANONICAL, FLIPPED, SUBSPACE, SADDLE, COLLAPSED, DIVERGED, SINGULAR, UNSETTLED =
 
 # Equilibria lie a right angle apart, so a squared sine this small tells them apart.
 _NEAR = 0.01
+# Correlations this close count as tied: no run would live long enough to sort them.
+_TIE = 1e-7
 
 
 class Reading(NamedTuple):
@@ -39,7 +41,10 @@ class Scene(NamedTuple):
 
 
 def scene_of(chart: Chart, p: int) -> Scene:
-    masks = [(rho > rho[p - 1], rho < rho[p - 1], rho[:, None] == rho[:p]) for rho in chart.levels]
+    masks = []
+    for rho in chart.levels:
+        tied = np.abs(rho[:, None] - rho[:p]) <= _TIE * rho[:p]
+        masks.append(((rho > rho[p - 1]) & ~tied[:, -1], (rho < rho[p - 1]) & ~tied[:, -1], tied))
     return Scene(chart.to_user, chart.to_canonical, chart.levels, masks)
 
 

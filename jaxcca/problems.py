@@ -47,7 +47,7 @@ class Problem:
             self.roots  # noqa: B018  (refuses a B or C that is not positive definite)
 
     @classmethod
-    def from_data(cls, X: Any, Y: Any, ridge: float | tuple[float, float] = 0.0) -> "Problem":
+    def from_data(cls, X: Any, Y: Any, ridge: float | Sequence[float] = 0.0) -> "Problem":
         """The problem of paired rows X and Y, each column centred and scaled to variance 1.
 
         B and C are thus correlation matrices, plus `ridge` times the identity. Constant
@@ -57,7 +57,7 @@ class Problem:
         return cls.from_moments(Moments.of(X, Y), ridge)
 
     @classmethod
-    def from_moments(cls, moments: Moments, ridge: float | tuple[float, float]) -> "Problem":
+    def from_moments(cls, moments: Moments, ridge: float | Sequence[float]) -> "Problem":
         ridges = [
             checks.positive(r, "ridge", or_zero=True) for r in checks.per_view(ridge, "ridge")
         ]

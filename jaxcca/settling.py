@@ -116,6 +116,9 @@ def _at_rest(
     # changes coordinates in each evaluation, and cannot get below the rounding of that.
     rounding = problem.basis.rounding
     floors = response * (rounding if isinstance(flow, Custom) else min(rounding, 3e4 * EPS))
+    if problem.basis.levels[floors.shape[1] - 1] == 0:
+        # No equilibrium has full rank, and a spare column dies out only as a power of t.
+        floors = np.maximum(floors, 1e-9 * response.max(axis=1, keepdims=True))
     vanished = np.hypot(*np.split(reading.lengths, 2, axis=1)) <= 1e-14 * batch.start_lengths[rows]
     resting = ((residuals <= floors) | vanished).all(axis=1)
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
 import jaxcca as jc
-from jaxcca.integration.solvers import Chebyshev, Rodas4, LongStep5
+from jaxcca.integration.solvers import Chebyshev, LongStep5, Rodas4
 
 TS = np.linspace(0, 5, 6)
 

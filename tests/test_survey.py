@@ -148,6 +148,14 @@ def test_tied_correlations(rho, metric):
     assert np.abs(S - np.diag(rho[:3]) / 2).max() < 1e-5
 
 
+def test_near_ties_and_too_few_correlations():
+    for rho, outcome in [([0.9, 0.9 - 1e-10, 0.5, 0.3], "canonical"), ([0.9, 0.7], "collapsed")]:
+        problem = jc.planted(rho, n=6, m=5, condition=10)
+        runs = jc.survey(EQ16, problem, *jc.sample(problem, 3, 4, "anywhere", scale=0.3))
+        assert (runs.outcome == outcome).all()
+        assert runs.steps.max() < 2000
+
+
 def test_a_tie_does_not_excuse_a_missing_mode():
     problem = jc.planted([0.9, 0.5, 0.5, 0.5, 0.1], n=6)
     assert (
@@ -287,3 +295,13 @@ def test_the_kernel_lowers_for_cuda(name, solver, problem):
     assert exported.platforms == ("cuda",)
     assert "stablehlo.while" in exported.mlir_module()
     assert "callback" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("name", ["eq3", "eq4a", "eq14", "eq16"])
+def test_euclidean_escapes_from_omega1_match_scipy(name):
+    found = jc.find_counterexample(jc.flow(name), "escape")
+    x0, y0 = found.x[None], found.y[None]
+    runs = jc.survey(found.flow, found.problem, x0, y0)
+    assert jc.in_omega1(found.problem, x0, y0)[0]
+    assert runs.outcome[0] == "diverged"
+    assert_matches_scipy(name, "euclidean", found.problem, x0, y0, runs, [0])

@@ -14,7 +14,7 @@ from ..flows import Flow, check_flow
 from ..measures import in_omega1
 from ..statistics import wilson
 from ..vocabulary import OPTIMAL, OUTCOMES
-from .experiments import P, Check, Result, Setting, random_starts, run_check
+from .experiments import Check, P, Result, Setting, random_starts, run_check
 from .reproduce import run_jobs
 from .search import GOALS
 from .tables import at_optimum, census
@@ -53,7 +53,10 @@ class Audit:
         return {r.check.kind: r.counterexample for r in reversed(self.checks) if r.counterexample}
 
     def __repr__(self) -> str:
-        return f"Audit({self.flow!r}: finds {self.finds}; counterexamples: {list(self.counterexamples)})"
+        return (
+            f"Audit({self.flow!r}: finds {self.finds}; counterexamples: "
+            f"{list(self.counterexamples)})"
+        )
 
 
 def audit(flow: Flow, setting: Setting) -> Audit:

@@ -27,7 +27,7 @@ class Counterexample:
 
     @classmethod
     def confirmed(cls, cases: Cases, k: int = 0) -> "Counterexample | None":
-        """Case k, with as few digits as still fail; None if it does not fail at tight tolerances."""
+        """Case k, in as few digits as still fail; None if it passes at tight tolerances."""
         rows = slice(_MAX_JOINT_STARTS) if KINDS[cases.kind].jointly else slice(k, k + 1)
         exact = dataclasses.replace(cases, x=cases.x[rows], y=cases.y[rows])
         for digits in (2, 4, None):
@@ -35,7 +35,7 @@ class Counterexample:
                 trial = exact if digits is None else _rounded(exact, digits)
                 if trial.judge().fails[0] and (finding := trial.judge(tight=True)).fails[0]:
                     return cls(trial, finding)
-            except InputError:  # rounding has cost B its definiteness, or the state its rest
+            except InputError:  # too few digits
                 continue
         return None
 
@@ -114,4 +114,6 @@ def _rounded(cases: Cases, digits: int) -> Cases:
         )
 
     problem = Problem(*(short(getattr(cases.problem, name)) for name in "ABC"))
+    if np.abs(problem.basis.correlations - cases.problem.basis.correlations).max() > 0.02:
+        raise InputError("rounding has made it another problem")
     return dataclasses.replace(cases, problem=problem, x=short(cases.x), y=short(cases.y))

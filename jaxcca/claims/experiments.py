@@ -122,7 +122,10 @@ def run_check(check: Check, metric: str | None, setting: Setting) -> Result:
     flow: Any = check.flow and setting.flows[check.flow].with_metric(metric or "")
     if check.source is None:
         found = find_counterexample(flow, check.kind, restarts=setting.restarts, seed=setting.seed)
-        tried = f"a gradient search for '{check.kind}', from {setting.restarts} random problems of shape (3, 3, 2), {STEPS} steps each"
+        tried = (
+            f"a gradient search for '{check.kind}', from {setting.restarts} random problems "
+            f"of shape (3, 3, 2), {STEPS} steps each"
+        )
         return Result(check, tried, np.empty(0), found)
     options = dict(check.options)
     if "other" in options:
@@ -203,6 +206,7 @@ class Verdict:
         if not self.trials:
             return "No trial met the claim's hypothesis."
         return (
-            f"No failure in {self.trials:,} trials{' for each flow' * bool(self.metric)}: in such trials "
+            f"No failure in {self.trials:,} trials{' for each flow' * bool(self.metric)}: "
+            "in such trials "
             f"the failure rate is below {self.failure_rate_bound:.2%}, with 95% confidence.{ratios}"
         )

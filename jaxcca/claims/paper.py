@@ -101,7 +101,8 @@ CLAIMS = (
     ),
     Claim(
         "thm7-diagonal",
-        "Theorem 7, with (14) as its proof uses it: at a limit in Ω₁, S is a diagonal matrix of correlations.",
+        "Theorem 7, with (14) as its proof uses it: at a limit in Ω₁, S is a diagonal "
+        "matrix of correlations.",
         [_limit("eq14", "correlations", alpha=1.0)],
     ),
     Claim(
@@ -160,7 +161,8 @@ CLAIMS = (
     ),
     Claim(
         "thm8",
-        "Theorem 8: if D₁A + AD₂ = D₃ for diagonal D₁, D₂ and D₃, and no dᵢ + d′ⱼ with i ≠ j is zero, A is diagonal.",
+        "Theorem 8: if D₁A + AD₂ = D₃ for diagonal D₁, D₂ and D₃, and no dᵢ + d′ⱼ with i "
+        "≠ j is zero, A is diagonal.",
         [Check(None, "not-diagonal", _diagonal_pairs)],
         "Each trial finds all solutions A for random D₁ and D₂, of order 2 to 5.",
     ),

@@ -38,7 +38,7 @@ class Cases:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def judge(self, *, tight: bool = False) -> "Finding":
-        solver = {"rtol": TIGHT_RTOL, "max_steps": 10 * MAX_STEPS} if tight else {"rtol": RTOL}
+        solver = {"rtol": TIGHT_RTOL, "max_steps": 2 * MAX_STEPS} if tight else {"rtol": RTOL}
         return KINDS[self.kind].test(self, solver)
 
 
@@ -137,7 +137,10 @@ def _ending(
             curve = ts, np.log10(paths.residual), "log₁₀ residual"
 
         def describe(k: int) -> str:
-            return f"the run{' from Ω₁' * from_omega1} is {runs.outcome[k]} at t = {runs.end_time[k]:.6g}"
+            return (
+                f"the run{' from Ω₁' * from_omega1} is {runs.outcome[k]} at t = "
+                f"{runs.end_time[k]:.6g}"
+            )
 
         return Finding(
             applies,
@@ -151,7 +154,7 @@ def _ending(
 
 
 def _limit(cases: Cases, solver: dict[str, Any]) -> Finding:
-    """`shape` is "symmetric", "diagonal" or "correlations"; `alpha`, if given, is the scale."""
+    """`shape` is "symmetric", "diagonal" or "correlations"; `alpha` is the scale, if any."""
     problem, shape, alpha = cases.problem, cases.options["shape"], cases.options.get("alpha")
     runs, p = _survey(cases, solver, tol=_LIMIT_TOL), cases.x.shape[2]
     applies = np.isin(runs.outcome, SETTLED) & (omega1_margin(problem, runs.x, runs.y) > 1e-6)
@@ -176,7 +179,10 @@ def _limit(cases: Cases, solver: dict[str, Any]) -> Finding:
     sizes = np.array([np.abs(error).max(axis=(1, 2)) for error in errors.values()])
 
     def describe(k: int) -> str:
-        return f"at a limit in Ω₁, {list(errors)[sizes[:, k].argmax()]} reaches {sizes[:, k].max():.3g}"
+        return (
+            f"at a limit in Ω₁, {list(errors)[sizes[:, k].argmax()]} reaches "
+            f"{sizes[:, k].max():.3g}"
+        )
 
     return Finding(
         applies,
@@ -256,6 +262,7 @@ def _not_gradient(cases: Cases, _: dict[str, Any]) -> Finding:
 def _pace(cases: Cases, solver: dict[str, Any]) -> Finding:
     """The median settle time over that of the flow `other` should be `above` or `below` a bound."""
     other = cases.options["other"]
+    solver = solver | {"max_steps": 4000}  # a median does not need the few runs that wander
     mine, theirs = (_survey(cases, solver, flow) for flow in (cases.flow, other))
     medians = [np.median(np.where(runs.optimal, runs.time, np.inf)) for runs in (mine, theirs)]
     with np.errstate(invalid="ignore"):
@@ -263,12 +270,15 @@ def _pace(cases: Cases, solver: dict[str, Any]) -> Finding:
     fails = (ratio >= cases.options.get("below", np.nan)) | (
         ratio <= cases.options.get("above", np.nan)
     )
-    text = f"the median settle time of {len(mine)} starts is {medians[0]:.4g}, and {medians[1]:.4g} for {other.name}"
+    text = (
+        f"the median settle time of {len(mine)} starts is {medians[0]:.4g}, and "
+        f"{medians[1]:.4g} for {other.name}"
+    )
     return Finding(~np.isnan(ratio), fails, ratio, lambda _: text)
 
 
 def _sylvester(cases: Cases, _: dict[str, Any]) -> Finding:
-    """Theorem 8. With D₁ in x and D₂ in y, find the most that any solution A has off its diagonal."""
+    """Theorem 8: with D₁ in x and D₂ in y, the most that a solution has off its diagonal."""
     eye = np.eye(cases.x.shape[1])
     operators = np.array(
         [np.kron(D1, eye) + np.kron(eye, D2.T) for D1, D2 in zip(cases.x, cases.y, strict=True)]
@@ -280,7 +290,7 @@ def _sylvester(cases: Cases, _: dict[str, Any]) -> Finding:
 
 
 def _square(cases: Cases, _: dict[str, Any]) -> Finding:
-    """Theorem 9. With A's symmetric part in x, find the most skew part that allows A² = (Aᵀ)²."""
+    """Theorem 9: with A's symmetric part in x, the most skew part that allows A² = (Aᵀ)²."""
     size = cases.x.shape[1]
     units = np.eye(size**2).reshape(-1, size, size)[np.triu(np.ones((size, size)), 1).ravel() > 0]
     A = cases.x[:, None] + (units - units.mT)  # A² − (Aᵀ)² is linear in the skew part

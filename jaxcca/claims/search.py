@@ -180,9 +180,9 @@ def _misbehaviour(
             else -normal @ x.T @ problem.A @ y @ normal
         )
 
-    slope, speed = jax.grad(height, (0, 1))(*state), flow(problem, *state)
+    slope, (dx, dy) = jax.grad(height, (0, 1))(*state), flow(problem, *state)
     slope = jnp.vstack([jnp.linalg.solve(P, slope[0]), jnp.linalg.solve(Q, slope[1])])
-    speed = jnp.vstack([P.T @ speed[0], Q.T @ speed[1]])
+    speed = jnp.vstack([P.T @ dx, Q.T @ dy])
     cosine = jnp.vdot(slope, speed) / (jnp.linalg.norm(slope) * jnp.linalg.norm(speed))
     return cosine / (1 + 1e-3 * jnp.sum(v**2)), state
 

@@ -1,4 +1,4 @@
-"""Measurements of one flow that are no verdict: its equilibria, its rates, its degenerate starts."""
+"""Measurements of one flow: its equilibria, its rates and its rank-deficient starts."""
 
 import collections
 import itertools
@@ -144,7 +144,7 @@ def rank_study(flow: Flow, setting: Setting) -> list[dict[str, Any]]:
         paths = snapshots(flow, problem, x0, y0, [0, 0.5], rtol=1e-12)
         ends = np.hstack([paths.x[-1], paths.y[-1]])[paths.stopped == ""]
         singular = np.linalg.svd(ends, compute_uv=False)
-        row = {
+        row: dict[str, Any] = {
             "start": name,
             "keeps_rank": bool(np.median(singular[:, -1] / singular[:, 0]) < 1e-9)
             if len(ends)

@@ -88,7 +88,8 @@ class TwoViews(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator)
         return X, y
 
     def _forget(self) -> None:
-        vars(self).pop("_model", None)
+        if self.__sklearn_is_fitted__():
+            del self._model
 
     @property
     def _n_features_out(self) -> int:

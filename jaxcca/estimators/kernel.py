@@ -112,7 +112,8 @@ class KernelCCA(TwoViews):
             spread = np.linalg.norm(values - offset, axis=0) / np.sqrt(rows - 1)
             if (spread < 1e-9).any():
                 raise InputError(
-                    f"n_components = {p} is too large: the kernels give {(spread >= 1e-9).sum()} pair(s)"
+                    f"n_components = {p} is too large: the kernels give "
+                    f"{(spread >= 1e-9).sum()} pair(s)"
                 )
             variates.append((values - offset) / spread)
             offsets.append(offset / spread)

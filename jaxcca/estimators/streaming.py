@@ -54,7 +54,7 @@ class _Model:
         size, held = self.batch_size, len(self.waiting[0])
         head = min(-held % size, len(X))
         joined = tuple(np.vstack([a, b[:head]]) for a, b in zip(self.waiting, (X, Y), strict=True))
-        batches = [(X[k : k + size], Y[k : k + size]) for k in range(head, len(X), size)]
+        batches: list[Any] = [(X[k : k + size], Y[k : k + size]) for k in range(head, len(X), size)]
         batches = [joined] * bool(held) + batches
         waiting = batches.pop() if len(batches[-1][0]) < size else (X[:0], Y[:0])
         learner = self._learnt(batches, size)
@@ -95,7 +95,7 @@ class _Model:
         # The ridge keeps spare columns that have shrunk to noise out of the choice.
         chosen = solve(problem(0.04), self.p)
         found = best_within(problem(1e-10), chosen.x, chosen.y)
-        x, y = learner.average[0] @ found.x, learner.average[1] @ found.y
+        x, y = np.dot(learner.average[0], found.x), np.dot(learner.average[1], found.y)
         signs = leading_signs(x)
         scales = [view.scale(learner.rows) for view in learner.views]
         x, y = (

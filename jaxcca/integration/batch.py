@@ -7,11 +7,11 @@ from ..blocks import Layout, check_cancelled, layout_for, run_blocks
 from ..checks import InputError
 from ..flows import Flow
 from ..frames import Chart, apply
-from .solvers import Chebyshev, Rodas4, Solver, LongStep5
+from .solvers import Chebyshev, LongStep5, Rodas4, Solver
 from .stepping import Clock, Controls, Status, advance
 
-# Beyond this range of column lengths, cubes and squared norms leave float64's range.
-START_RANGE = 1e-30, 1e30
+# Shorter columns underflow when cubed; in longer ones, rounding swamps S = xᵀAy.
+START_RANGE = 1e-30, 1e8
 # Each stiff solver that is not in the lead may take this share of a run's work, to prove itself.
 _TRIAL_SHARE = 1 / 5
 _EXPLICIT, _DENSE = 0, 2

@@ -74,7 +74,8 @@ def _power_iteration(field: Field, y0: Any, memory: Memory, iterations: Array) -
         change = store(_combine([1, -1], [field(nudged), memory.velocity]))
         return change, norm(change) / reach
 
-    return Dominant(*jax.lax.fori_loop(0, iterations, iterate, (vector, radius)), age + 1)
+    vector, radius = jax.lax.fori_loop(0, iterations, iterate, (vector, radius))
+    return Dominant(vector, radius, age + 1)
 
 
 class Solver(diffrax.AbstractAdaptiveSolver):

@@ -91,7 +91,7 @@ def advance(
         )
         crossed = jnp.zeros_like(running)
         if isinstance(flow, Logarithmic):
-            crossed = (frame.orientation(flow, new) != sides).any(axis=0)
+            crossed = jnp.any(frame.orientation(flow, new) != sides, axis=0)
         sound = jnp.isfinite(ratio + residual) & ~crossed
         log_error = _stored(jnp.log(jnp.where(sound, jnp.maximum(ratio, 1e-12), 1e12)) / 2)
         log_new = _stored(jnp.log(residual))
@@ -182,10 +182,12 @@ def _measure(
     )
     # Each column is held to its own length, so that a tiny one is followed as well as the rest.
     by_column = (errors / (rtol**2 * (lengths + moves) + limits.tiny)).max(axis=(0, 1))
-    error, length, move, residual = (
+    mistake, length, move, residual = (
         total(a[0] + a[1]) for a in (errors, lengths, moves, residuals)
     )
-    by_motion = error / (_MOTION_TOLERANCE**2 * move + (2 * limits.eps) ** 2 * length + limits.tiny)
+    by_motion = mistake / (
+        _MOTION_TOLERANCE**2 * move + (2 * limits.eps) ** 2 * length + limits.tiny
+    )
     sizes = map(jnp.sqrt, (length, move, residual))
     return [_stored(value) for value in (jnp.maximum(by_column, by_motion), *sizes)]
 

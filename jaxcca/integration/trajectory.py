@@ -103,7 +103,7 @@ def _solve(
 ) -> tuple[Array, Array, Array]:
     # Cholesky whitening frees the tolerances of units and, unlike an SVD, is smooth at ties.
     P, Q = (jnp.linalg.cholesky(matrix, upper=True) for matrix in (problem.B, problem.C))
-    to_user = tuple(jax.scipy.linalg.solve_triangular(R, jnp.eye(len(R))) for R in (P, Q))
+    to_user: Any = tuple(jax.scipy.linalg.solve_triangular(R, jnp.eye(len(R))) for R in (P, Q))
     whitened = Whitened(Dense(to_user[0].T @ problem.A @ to_user[1]))
     frame = (
         Frame(problem, to_user, None) if isinstance(flow, Custom) else Frame(whitened, None, None)
@@ -114,7 +114,7 @@ def _solve(
     size, eps = norm_of(fixed_start), jnp.finfo(ts.dtype).eps
     bound = ESCAPE * jnp.maximum(size, 1)
 
-    def field(t: Array, state: State, args: Any) -> State:
+    def field(t: Any, state: State, args: Any) -> State:
         return apply(args[1], args[0].rule(flow, state))
 
     def trouble(state: State) -> Array:

@@ -108,7 +108,7 @@ def audit_summary(found: auditing.Audit) -> dict[str, str]:
         optimal = rows[rows["outcome"].isin(OPTIMAL)]["count"].sum()
         summary[f"optimal from {region}"] = f"{optimal:,} of {rows['count'].sum():,} starts"
     return summary | {
-        "rate": f"{number(own['measured rate'])} measured, {number(own['predicted rate'])} predicted",
+        "rate": ", ".join(f"{number(own[f'{k} rate'])} {k}" for k in ("measured", "predicted")),
         "largest Euler step": number(found.max_step),
         "counterexamples": ", ".join(found.counterexamples) or "none found",
     }

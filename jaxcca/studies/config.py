@@ -82,7 +82,7 @@ class ProblemConfig(_Section):
 class StartsConfig(_Section):
     count: Annotated[int, Field(ge=1, le=10**10)] = 1024
     region: Literal["omega1", "anywhere"] = "omega1"
-    scale: Annotated[float, Field(ge=1e-20, le=1e20)] = 1.0
+    scale: Annotated[float, Field(ge=1e-20, le=1e6)] = 1.0
 
 
 class SolverConfig(_Section):
@@ -111,7 +111,11 @@ class Cell(_Section):
         return self.starts.count if self.mode == "survey" else 0
 
 
-_SECTIONS = {"problem": ProblemConfig, "starts": StartsConfig, "solver": SolverConfig}
+_SECTIONS: dict[str, type[_Section]] = {
+    "problem": ProblemConfig,
+    "starts": StartsConfig,
+    "solver": SolverConfig,
+}
 KEYS = [name for name in Cell.model_fields if name not in _SECTIONS] + [
     f"{section}.{name}" for section, model in _SECTIONS.items() for name in model.model_fields
 ]
@@ -259,7 +263,7 @@ def _expanded(key: str, axis: Any) -> list[Any]:
 
 
 def _flattened(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in document.items():
         key = prefix + str(name).lower()
         if isinstance(value, Mapping) and set(value) not in ({"linear"}, {"log"}):

@@ -107,7 +107,10 @@ class Results:
         )
 
     def __repr__(self) -> str:
-        return f"Results({str(self.path)!r}: {len(self.config):,} cells, {self._counts.sum():,} starts)"
+        return (
+            f"Results({str(self.path)!r}: {len(self.config):,} cells, {self._counts.sum():,} "
+            "starts)"
+        )
 
     @functools.cached_property
     def _study(self) -> Study:

@@ -68,10 +68,10 @@ def read_text_table(path: Path, wanted: Sequence[str], header: bool | None) -> p
 def _rows(sample: str, separator: str) -> dict[int, list[str]]:
     reader = csv.reader(io.StringIO(sample), delimiter=separator, skipinitialspace=separator != " ")
     try:
-        rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error:
         return {}
-    return {line: row for line, row in rows.items() if any(row)}
+    return {line: row for line, row in rows if any(row)}
 
 
 def _fit(rows: dict[int, list[str]]) -> tuple[bool, int]:

@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -86,6 +87,7 @@ def _read(path: Path, view: str, wanted: list[str], header: bool | None) -> pd.D
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     suffix = path.suffix.lower()
+    table: Any
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a spreadsheet; save it as CSV UTF-8")
     if suffix == ".npz":
