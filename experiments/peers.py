@@ -132,11 +132,13 @@ def diffrax(job: Job) -> Solve:
             throw=False,
         )
         x, y = (part[0] for part in solution.ys)
-        return (
-            x,
-            y,
-            jnp.where(residual(given, *velocity(0, (x, y), given)) <= TOL, solution.ts[0], jnp.nan),
+        # The event fires at the end of a step; go back along the slope of log r.
+        log_r, slope = jax.jvp(
+            lambda state: jnp.log(residual(given, *velocity(0, state, given)) / TOL),
+            [(x, y)],
+            [velocity(0, (x, y), given)],
         )
+        return x, y, jnp.where(log_r <= 0, solution.ts[0] - log_r / slope, jnp.nan)
 
     kernel, given = jax.jit(jax.vmap(one, (None, 0, 0))), jax.device_put(matrices(job))
 

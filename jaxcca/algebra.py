@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .vectorize import vmap
+from .vectorize import lane_by_lane
 
 # Past these sizes, library routines win and unrolled code compiles slowly.
 _UNROLLED_TERMS = 32
@@ -78,6 +78,13 @@ def mul(a: Array, b: Array) -> Array:
     return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
 
 
+def mul_shared(matrix: Any, a: Array) -> Array:
+    """The product with a matrix that all starts share."""
+    if max(matrix.shape) <= 12:  # too small to repay a library call
+        return store(mul(spread(matrix, a), a))
+    return store(jnp.tensordot(matrix, a, axes=1))
+
+
 def inv(a: Array) -> Array:
     return _invert(a)[0]
 
@@ -101,7 +108,7 @@ def _invert(a: Array) -> tuple[Array, Array]:
     if a.ndim == 2:
         return jnp.linalg.inv(a), jnp.linalg.slogdet(a)[0]
     if len(a) > _UNROLLED_ORDER:
-        return each_lane(_invert, a)
+        return lane_by_lane(_invert, a)
     # Gauss-Jordan, where each lane picks its own pivots. Cofactors would be quicker, but
     # lose all accuracy when two singular values are small.
     rows = list(zip(a, jnp.broadcast_to(identity(a), a.shape), strict=True))
@@ -128,11 +135,3 @@ def _invert(a: Array) -> tuple[Array, Array]:
 
 def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
-
-
-def each_lane(function: Any, *arrays: Array) -> Any:
-    """Apply a function that is written for one start."""
-    if arrays[0].ndim == 2:
-        return function(*arrays)
-    results = vmap(function)(*(jnp.moveaxis(array, -1, 0) for array in arrays))
-    return jax.tree.map(lambda result: jnp.moveaxis(result, 0, -1), results)

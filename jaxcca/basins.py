@@ -144,7 +144,7 @@ def smallest_failure(
     p: int,
     *,
     max_size: float = 10.0,
-    rounds: int = 40,
+    rounds: int = 150,
     population: int = 256,
     seed: int = 0,
     **options: Any,

@@ -46,19 +46,16 @@ def ey(problem: Any, x: Array, y: Array) -> State:
 
 def eigengame(problem: Any, x: Array, y: Array) -> State:
     """γ-EigenGame, of Gemp, Chen and McWilliams (2023), for all columns at once."""
-    W = jnp.vstack([x, y])
-
-    def AW() -> Array:
-        return jnp.vstack([problem.A @ y, problem.A.T @ x])
-
-    def BW() -> Array:
-        return jnp.vstack([problem.B @ x, problem.C @ y])
-
-    a, b, Bw = W.T @ AW(), W.T @ BW(), BW()
-    lengths = jnp.diag(b)
+    eye = jnp.eye(x.shape[1])
+    a = x.T @ (problem.A @ y)
+    a, b = a + a.T, x.T @ (problem.B @ x) + y.T @ (problem.C @ y)
+    lengths = (b * eye).sum(axis=0)
     parents = jnp.triu(a, 1) / jnp.where(lengths > 0, lengths, 1)[:, None]
-    G = (AW() - Bw @ parents) * lengths - Bw * (jnp.diag(a) - (parents * b).sum(axis=0))
-    return G[: len(x)], G[len(x) :]
+    K = parents * lengths + eye * (a * eye - parents * b).sum(axis=0)
+    return (
+        problem.A @ y * lengths - problem.B @ x @ K,
+        problem.A.T @ x * lengths - problem.C @ y @ K,
+    )
 
 
 _SUBSPACE = Theory(1.0, rotations="joint")

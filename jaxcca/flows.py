@@ -17,8 +17,9 @@ import numpy as np
 from jax import Array
 
 from . import checks, precision
-from .algebra import T, each_lane, mul, store
+from .algebra import T, mul, store
 from .checks import InputError
+from .lanes import each_lane
 from .problems import Problem
 from .vectorize import vmap
 from .vocabulary import METRICS

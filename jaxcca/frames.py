@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .algebra import T, mul, spread, store, unit_columns
+from .algebra import T, mul, mul_shared, spread, store, unit_columns
 from .flows import Custom, Flow, Logarithmic, State
 from .problems import Problem
 
@@ -29,9 +29,7 @@ class Dense(NamedTuple):
         return Dense(self.matrix.T)
 
     def __matmul__(self, a: Array) -> Array:
-        if max(self.matrix.shape) <= 12:  # too small to repay a library call
-            return store(mul(spread(self.matrix, a), a))
-        return store(jnp.tensordot(self.matrix, a, axes=1))
+        return mul_shared(self.matrix, a)
 
 
 class Diagonal(NamedTuple):

@@ -127,8 +127,9 @@ def _at_rest(
     descended = clock.residual[rows] <= 1e-4 * np.linalg.norm(response, axis=1)
     resting |= spent & descended & (clock.settled_at[rows] > 0) & (reading.code <= SUBSPACE)
 
-    floor = np.linalg.norm(floors, axis=1)
-    clock.target[rows] = np.where(clock.residual[rows] > floor, floor / 2, 0)
+    # Pause again once the column that is furthest above its floor should have reached it.
+    excess = np.where(vanished, 0, residuals / np.maximum(floors, 1e-300)).max(axis=1)
+    clock.target[rows] = clock.residual[rows] / (2 * np.maximum(excess, 1))
     clock.status[rows] = np.where(spent, Status.SPENT, Status.RUNNING)
     for k in np.flatnonzero(resting & batch.used_implicit(rows)):
         if _spirals_out(flow, batch.chart.frame, state[0][k], state[1][k]):

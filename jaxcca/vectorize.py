@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.extend.core
+import jax.numpy as jnp
 
 _FACTORIZATIONS = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product"),
@@ -35,6 +36,16 @@ def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.lax.map(lambda each: function(*each), arguments, batch_size=size)
 
     return mapped
+
+
+def lane_by_lane(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """The same over the last axis."""
+    results = vmap(function)(*(jnp.moveaxis(array, -1, 0) for array in arrays))
+    return jax.tree.map(lambda result: jnp.moveaxis(result, 0, -1), results)
+
+
+def is_safe_batch(mapped: Callable[..., Any], *arguments: Any) -> bool:
+    return _largest_batch(jax.make_jaxpr(mapped)(*arguments).jaxpr) <= _MAX_CUBES
 
 
 def _largest_batch(jaxpr: Any) -> float:

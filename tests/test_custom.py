@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxcca as jc
 from jaxcca.blocks import in_parallel
 from jaxcca.equilibria import symmetry_generators
+from jaxcca.lanes import each_lane
 
 
 def big_sanger(problem, x, y):
@@ -111,3 +113,23 @@ def test_large_batches_of_factorisations_do_not_hang_the_workers():
     x, y = jc.sample(problem, 12, 512)
     margins = list(in_parallel(lambda _: jc.omega1_margin(problem, x, y), range(40), workers=8))
     assert (np.array(margins) > 0).all()
+
+
+def test_lanes_give_what_each_start_gives_alone():
+    weights = np.arange(12.0).reshape(3, 4)
+
+    def function(x, y):
+        looped = jax.lax.fori_loop(0, 3, lambda _, a: jnp.sin(a), x)
+        picked = jax.lax.cond(x[0, 0] > 0, lambda: x[:3], lambda: y[:3])
+        inverse = jnp.linalg.inv(picked + 3 * jnp.eye(3))
+        products = jnp.einsum("ia,ib->ab", x, x), x @ weights, weights.T @ y.T, x @ y[0]
+        return jax.nn.relu(looped) @ inverse, *products, jnp.sort(x, axis=0), jnp.ones(2)
+
+    x, y = (np.random.default_rng(0).standard_normal((rows, 3, 8)) for rows in (6, 5))
+    with jax.enable_x64(True):
+        together = jax.jit(lambda x, y: each_lane(function, x, y))(x, y)
+        for k in range(8):
+            for found, alone in zip(
+                together, function(jnp.array(x[..., k]), jnp.array(y[..., k])), strict=True
+            ):
+                assert_allclose(np.array(found)[..., k], alone, rtol=1e-10)

@@ -26,6 +26,10 @@ VARIANTS = {
     "thousands": TABLE.map("{:,.2f}".format).to_csv(index=False),
     "byte-order mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "spaces and case": " A 1 ,A_2, B, C\n" + "".join(LINES[1:]).replace(",", " , "),
+    "a space after each comma": CLEAN.replace(",", ", "),
+    "spaced thousands": TABLE.map(
+        lambda v: f"{v:_.2f}".replace(".", ",").replace("_", "\xa0")
+    ).to_csv(index=False, sep=";"),
     "blank rows": "\n" + "".join(LINES[:4]) + "\n,,,\n  \n" + "".join(LINES[4:]) + ",,,\n\n",
     "title": "Results, spring 2020\n\n" + CLEAN,
     "padded title": "Results,,,\nExported,2020,,\n,,,\n" + CLEAN,

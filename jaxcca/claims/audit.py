@@ -101,14 +101,13 @@ def _rates(flow: Flow, setting: Setting) -> pd.DataFrame:
             rate, step = found.rate, found.max_step
         except InputError:
             rate = step = np.nan
-        medians = (finite_median(a[runs.optimal]) for a in (runs.rate, runs.time, runs.evaluations))
+        medians = (finite_median(a[runs.optimal]) for a in (runs.rate, runs.time))
         rows.append([rule.name, rate, *medians, step, rate * step])
     columns = [
         "flow",
         "predicted rate",
         "measured rate",
         "settle time",
-        "evaluations",
         "largest Euler step",
         "rate × step",
     ]

@@ -123,7 +123,7 @@ def run_check(check: Check, metric: str | None, setting: Setting) -> Result:
     if check.source is None:
         found = find_counterexample(flow, check.kind, restarts=setting.restarts, seed=setting.seed)
         tried = (
-            f"a gradient search for '{check.kind}', from {setting.restarts} random problems "
+            f"a gradient search from {setting.restarts} random problems "
             f"of shape (3, 3, 2), {STEPS} steps each"
         )
         return Result(check, tried, np.empty(0), found)

@@ -17,7 +17,7 @@ from ..checks import InputError
 
 _SAMPLE_BYTES = 2**20
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "#n/a", "?", ".", "-"]
-_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+−]?[.,]?\d([\d.,\xa0\u202f]*\d)?\.?(e[-+]?\d+)?", re.IGNORECASE)
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
@@ -135,6 +135,8 @@ def parse_numbers(path: Path, frame: pd.DataFrame, decimal: str | None) -> np.nd
         except pa.ArrowInvalid:
             pass  # missing values, or another way of writing numbers
     columns = [pc.replace_substring(column.fill_null(""), "−", "-") for column in columns]
+    spaced = r"(\d)[ \x{a0}\x{202f}](\d{3})"  # thousands, as French writes them
+    columns = [pc.replace_substring_regex(column, spaced, r"\1\2") for column in columns]
     decimal = decimal or _decimal_mark(path, columns, frame.attrs.get("separator") == ";")
     group = "." if decimal == "," else ","
     numbers = np.empty(frame.shape)
