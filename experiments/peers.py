@@ -15,7 +15,8 @@ import numpy as np
 import jaxcca as jc
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-TOL, ESCAPE = 1e-6, 1e6
+TOL = 1e-6
+LOGARITHMIC = ("eq19", "eq20", "eq21", "eq24", "eq25")
 Solve = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
@@ -28,6 +29,11 @@ class Job(NamedTuple):
     radius: float  # the Jacobian's spectral radius at the optimum, which caps an explicit step
     end_times: np.ndarray  # of each start; only heyoka is told these
     settled: np.ndarray
+
+    @property
+    def hopeless(self) -> float:
+        """A residual this large means a singularity, or an escape."""
+        return 1e4 if self.flow in LOGARITHMIC else 1e12
 
 
 def multipliers(name: str, S: Any, triu: Any, inv: Any) -> tuple[Any, Any]:
@@ -68,7 +74,7 @@ def field(job: Job, given: Any, x: Any, y: Any, triu: Any, inv: Any, dot: Any) -
         pull, hold = (Ay, dot(At, x)), (dot(first, x), dot(second, y))
     else:
         pull, hold = (dot(first, y), dot(second, x)), (x, y)
-    if job.flow in ("eq19", "eq20", "eq21", "eq24", "eq25"):
+    if job.flow in LOGARITHMIC:
         return dot(pull[0], Kx) - hold[0], dot(pull[1], Ky) - hold[1]
     return pull[0] - dot(hold[0], Kx), pull[1] - dot(hold[1], Ky)
 
@@ -113,7 +119,7 @@ def diffrax(job: Job) -> Solve:
 
     def ended(t: Any, y: Any, args: Any, **_: Any) -> Any:
         r = residual(args, *velocity(t, y, args))
-        return (r <= TOL) | ~(r < ESCAPE**2)
+        return (r <= TOL) | ~(r < job.hopeless)
 
     def one(given: Any, x: Any, y: Any) -> Any:
         cap = None if job.stiff else 2.5 / job.radius
@@ -163,7 +169,7 @@ def scipy(job: Job, rtol: float = 1e-6) -> Solve:
     def ended(t: float, u: np.ndarray) -> float:
         W = velocity(t, u).reshape(-1, job.p)
         r = residual(given, W[:n], W[n:])
-        return min(np.log(r / TOL), np.log(ESCAPE**2 / r))
+        return min(np.log(r / TOL), np.log(job.hopeless / r))
 
     def solve(x: np.ndarray, y: np.ndarray) -> Any:
         ended.terminal, ends, times = True, [], []

@@ -104,7 +104,7 @@ def measure(case: Case, peer: str, scratch: Path) -> dict[str, Any]:
         solve = getattr(peers, peer)(job)
     found = solve(x, y)
     row["cold s"] = time.perf_counter() - begun
-    warm = row["cold s"] if peer == "scipy" else best_time(lambda: solve(x, y))
+    warm = best_time(lambda: solve(x, y))
     credit = min(peers.CORES, case.count) if peer == "scipy" else 1
     row |= {"µs": warm / len(x) / credit * 1e6, "MB": peak_megabytes()}
     checked = [part[:4] for part in found]
@@ -182,6 +182,8 @@ def run_case(case: Case, limit: float) -> list[dict[str, Any]]:
                 print(f"{case.name}: {peer} took over {limit:g} s", file=sys.stderr)
             else:
                 rows.append({"case": case.name, "peer": peer} | json.loads(output))
+        if not Path(scratch, "reference").exists():
+            return []
         return [row | errors(Path(scratch), row["peer"]) for row in rows]
 
 

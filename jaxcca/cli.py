@@ -56,7 +56,11 @@ def run(
         )
         return
     options: dict[str, Any] = {"scheduler": scheduler, "workers": workers, "chunk": chunk}
-    results = runner.run(source, out, overrides=overrides or (), **options)
+    try:
+        results = runner.run(source, out, overrides=overrides or (), **options)
+    except (KeyboardInterrupt, OSError):
+        print("Stopped. Finished work is kept, and the same command resumes.", file=sys.stderr)
+        raise
     _show(results)
     if results.failures:
         raise typer.Exit(1)

@@ -120,7 +120,7 @@ def _at_rest(
         # No equilibrium has full rank, and a spare column dies out only as a power of t.
         floors = np.maximum(floors, 1e-9 * response.max(axis=1, keepdims=True))
     vanished = np.hypot(*np.split(reading.lengths, 2, axis=1)) <= 1e-14 * batch.start_lengths[rows]
-    resting = ((residuals <= floors) | vanished).all(axis=1)
+    resting = ((residuals <= floors) | vanished).all(axis=1) | (clock.residual[rows] == 0)
 
     # A run that the budget stops while it descends to an optimum has still arrived.
     spent = (clock.steps[rows] >= controls.max_steps) | (clock.t[rows] >= controls.t_max)

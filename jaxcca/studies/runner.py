@@ -1,8 +1,9 @@
 """Run a study, computing only what its folder lacks."""
 
+import contextlib
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,13 +75,17 @@ def run(
         def local(task: int) -> Finished:
             return task, compute(study, pieces(task)), environment()
 
-        finished: Iterator[Finished] = in_parallel(local, missing, workers)
+        finished: Any = in_parallel(local, missing, workers)
         if scheduler and missing:
             finished = compute_remotely(
                 scheduler, study, modules, ((t, pieces(t)) for t in missing)
             )
         # BLAS's own threads would only compete with the workers.
-        with progress_bar("tasks", len(missing)) as advance, threadpoolctl.threadpool_limits(1):
+        with (
+            progress_bar("tasks", len(missing)) as advance,
+            threadpoolctl.threadpool_limits(1),
+            contextlib.closing(finished),
+        ):
             for task, part, used in finished:
                 whole = _with_earlier(folder, task, part) if task in failed else part
                 write_atomically(folder.part_path(task), whole.to_bytes(used))
