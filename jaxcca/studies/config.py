@@ -16,6 +16,7 @@ import pydantic
 from pydantic import Field
 
 from ..checks import InputError
+from ..ensemble import MAX_STEPS, RTOL
 
 MAX_CELLS = 250_000
 
@@ -87,9 +88,9 @@ class StartsConfig(_Section):
 
 class SolverConfig(_Section):
     tol: Annotated[float, Field(ge=1e-13)] = 1e-6
-    rtol: Annotated[float, Field(ge=1e-13, le=1e-3)] = 1e-5
+    rtol: Annotated[float, Field(ge=1e-13, le=1e-3)] = RTOL
     t_max: Positive | None = None
-    max_steps: Count = 20_000
+    max_steps: Count = MAX_STEPS
     dtype: Literal["float64", "float32"] = "float64"
 
 
