@@ -24,6 +24,14 @@ def store(tree: Any) -> Any:
     return jax.lax.optimization_barrier(tree) if jax.tree.leaves(tree)[0].ndim > 2 else tree
 
 
+def together(*values: Array) -> tuple[Array, ...]:
+    """Store values of one shape through one kernel: launches cost more than small sums.
+
+    XLA fuses at most eight.
+    """
+    return tuple(jax.lax.optimization_barrier(jnp.stack(values)))
+
+
 def spread(constant: Any, like: Array) -> Any:
     """Give a matrix that all starts share the lane axis of `like`."""
     return constant[..., None] if like.ndim > 2 else constant
@@ -58,12 +66,22 @@ def total(a: Array) -> Array:
     return functools.reduce(jnp.add, a) if a.ndim > 1 and len(a) <= _UNROLLED_TERMS else a.sum(0)
 
 
+def largest(a: Array) -> Array:
+    """The maximum over the first axis."""
+    unrolled = a.ndim > 1 and len(a) <= _UNROLLED_TERMS
+    return functools.reduce(jnp.maximum, a) if unrolled else a.max(0)
+
+
 def column_squares(a: Array) -> Array:
     return total(a * a)
 
 
 def squares(a: Array) -> Array:
     return total(column_squares(a))
+
+
+def norm_of(state: tuple[Array, Array]) -> Array:
+    return jnp.sqrt(squares(state[0]) + squares(state[1]))
 
 
 def unit_columns(a: Array) -> Array:

@@ -6,12 +6,12 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from .layouts import Layout, layout_on, map_blocks
 from .precision import float64
 
 Item = TypeVar("Item")
@@ -26,22 +26,6 @@ _CPU_OPTIONS = {
 _worker = threading.local()
 
 
-class Layout(NamedTuple):
-    """How starts are grouped. It depends on the shape alone, so no count recompiles."""
-
-    lanes: int  # starts that step together, on the last axis; 1 means no such axis
-    blocks: int  # blocks in one call
-
-    @property
-    def capacity(self) -> int:
-        return self.lanes * self.blocks
-
-    @property
-    def chunk(self) -> int:
-        """Starts that a worker takes at once: enough to make its Python overhead small."""
-        return self.capacity * min(self.blocks, 8)
-
-
 def current_device() -> Any:
     return getattr(_worker, "device", None) or local_devices()[0]
 
@@ -53,59 +37,37 @@ def local_devices() -> list[Any]:
     return [chosen]
 
 
-def layout_for(size: int, platform: str | None = None) -> Layout:
-    """The layout for starts of `size` numbers each."""
-    if (platform or current_device().platform) != "cpu":
-        return Layout(int(np.clip(2 ** int(np.log2(2**23 / size)), 8, 2**15)), 1)
-    # A CPU block has to stay in cache. Large starts fill the SIMD units on their own.
-    lanes = 48 if size <= 64 else 32 if size <= 400 else 16 if size <= 2000 else 1
-    return Layout(lanes, int(np.clip(2**14 // (size * lanes), 2, 16)))
-
-
-def map_blocks(
-    function: Callable[..., Any], layout: Layout, shared: Any, rows: Any, count: Any
-) -> Any:
-    """Apply `function(shared, block)` to the blocks that hold the first `count` rows."""
-
-    def load(index: Any, array: jax.Array) -> jax.Array:
-        block = jax.lax.dynamic_slice_in_dim(array, index * layout.lanes, layout.lanes)
-        return jnp.moveaxis(block, 0, -1) if layout.lanes > 1 else block[0]
-
-    def save(index: Any, array: jax.Array, block: jax.Array) -> jax.Array:
-        block = jnp.moveaxis(block, -1, 0) if layout.lanes > 1 else block[None]
-        return jax.lax.dynamic_update_slice_in_dim(array, block, index * layout.lanes, axis=0)
-
-    def body(index: Any, results: Any) -> Any:
-        block = jax.lax.optimization_barrier(jax.tree.map(functools.partial(load, index), rows))
-        found = jax.lax.optimization_barrier(compute(shared, block))
-        return jax.tree.map(functools.partial(save, index), results, found)
-
-    def empty(block: Any) -> jax.Array:
-        shape = block.shape[:-1] if layout.lanes > 1 else block.shape
-        return jnp.zeros((layout.capacity, *shape), block.dtype)
-
-    compute = jax.jit(function, inline=True)  # traced once, for both its shapes and its use
-    shapes = compute.eval_shape(shared, jax.tree.map(functools.partial(load, 0), rows))
-    return jax.lax.fori_loop(0, -(-count // layout.lanes), body, jax.tree.map(empty, shapes))
+def layout_for(size: int) -> Layout:
+    return layout_on(current_device().platform, size)
 
 
 @functools.lru_cache(maxsize=256)
 def compiled(
-    function: Callable[..., Any], static: tuple[Any, ...], layout: Layout, platform: str
+    kernel: Callable[..., Any], static: tuple[Any, ...], layout: Layout, platform: str
 ) -> Any:
-    def kernel(shared: Any, rows: Any, count: Any) -> Any:
-        return map_blocks(functools.partial(function, *static), layout, shared, rows, count)
-
-    kernel.__name__ = function.__name__
-    return jax.jit(kernel, compiler_options=_CPU_OPTIONS if platform == "cpu" else None)
+    bound = functools.partial(kernel, *static, layout)
+    return jax.jit(bound, compiler_options=_CPU_OPTIONS if platform == "cpu" else None)
 
 
 def run_blocks(
     function: Callable[..., Any], static: tuple[Any, ...], layout: Layout, shared: Any, rows: Any
 ) -> Any:
     """`function(*static, shared, block)` for every row of a pytree of NumPy arrays."""
+    return run_kernel(_each_block, (function, static), layout, shared, rows)
+
+
+def _each_block(
+    function: Callable[..., Any], static: Any, layout: Layout, shared: Any, rows: Any, count: Any
+) -> Any:
+    return map_blocks(functools.partial(function, *static, shared), layout, rows, count)
+
+
+def run_kernel(
+    kernel: Callable[..., Any], static: tuple[Any, ...], layout: Layout, shared: Any, rows: Any
+) -> Any:
+    """`kernel(*static, layout, shared, rows, count)`, on a layout's capacity of rows at a time."""
     device = current_device()
-    kernel = compiled(function, static, layout, device.platform)
+    kernel = compiled(kernel, static, layout, device.platform)
     count = len(jax.tree.leaves(rows)[0])
 
     def padded(first: int, array: np.ndarray) -> np.ndarray:

@@ -11,8 +11,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import checks
-from .algebra import LT, UT, T, dd, determinant_sign, diagonal, inv, inv_upper
-from .flows import Elliptic, Flow, Logarithmic, State, Theory, custom
+from .algebra import (
+    LT,
+    UT,
+    T,
+    dd,
+    determinant_sign,
+    diagonal,
+    identity,
+    inv,
+    inv_upper,
+    mul,
+    store,
+    total,
+)
+from .flows import Elliptic, Flow, Logarithmic, Rival, State, Theory, custom
 
 
 def _elliptic(name: str, equation: str, K: Callable[[Array], State], theory: Theory) -> Flow:
@@ -37,24 +50,27 @@ def _and_transposed(matrix: Array, part: Callable[[Array], Array] = lambda a: a)
     return part(matrix), part(T(matrix))
 
 
-def ey(problem: Any, x: Array, y: Array) -> State:
+def _variance(problem: Any, x: Array, y: Array) -> Array:
+    # The rivals apply B and C again, so that minibatches can draw the factors independently.
+    return store(mul(T(x), problem.B @ x) + mul(T(y), problem.C @ y))
+
+
+def _ey(problem: Any, x: Array, y: Array) -> State:
     """CCA-EY, of Chapman, Wells and Lawry Aguila (2024)."""
-    # B and C are each applied twice so that minibatches can draw the factors independently.
-    variance = x.T @ (problem.B @ x) + y.T @ (problem.C @ y)
-    return problem.A @ y - problem.B @ x @ variance, problem.A.T @ x - problem.C @ y @ variance
+    K = _variance(problem, x, y)
+    return problem.A @ y - mul(problem.B @ x, K), problem.A.T @ x - mul(problem.C @ y, K)
 
 
-def eigengame(problem: Any, x: Array, y: Array) -> State:
+def _eigengame(problem: Any, x: Array, y: Array) -> State:
     """γ-EigenGame, of Gemp, Chen and McWilliams (2023), for all columns at once."""
-    eye = jnp.eye(x.shape[1])
-    a = x.T @ (problem.A @ y)
-    a, b = a + a.T, x.T @ (problem.B @ x) + y.T @ (problem.C @ y)
-    lengths = (b * eye).sum(axis=0)
-    parents = jnp.triu(a, 1) / jnp.where(lengths > 0, lengths, 1)[:, None]
-    K = parents * lengths + eye * (a * eye - parents * b).sum(axis=0)
+    S = store(mul(T(x), problem.A @ y))
+    a, b = S + T(S), _variance(problem, x, y)
+    lengths = store(diagonal(b)[None])
+    parents = store((UT(a) - dd(a)) / T(jnp.where(lengths > 0, lengths, 1)))
+    K = store(parents * lengths + dd(a) - identity(a) * total(parents * b))
     return (
-        problem.A @ y * lengths - problem.B @ x @ K,
-        problem.A.T @ x * lengths - problem.C @ y @ K,
+        problem.A @ y * lengths - mul(problem.B @ x, K),
+        problem.A.T @ x * lengths - mul(problem.C @ y, K),
     )
 
 
@@ -115,9 +131,11 @@ PAPER_FLOWS: dict[str, Flow] = {
 
 FLOWS: dict[str, Flow] = {
     **PAPER_FLOWS,
-    "ey": custom(ey, equation="G = 𝐀W − 𝐁W(Wᵀ𝐁W)"),
-    "eigengame": custom(
-        eigengame, equation="gᵢ = (wᵢᵀ𝐁wᵢ)𝐀wᵢ − (wᵢᵀ𝐀wᵢ)𝐁wᵢ − a term for each j < i"
+    "ey": Rival(_ey, name="ey", equation="G = 𝐀W − 𝐁W(Wᵀ𝐁W)"),
+    "eigengame": Rival(
+        _eigengame,
+        name="eigengame",
+        equation="gᵢ = (wᵢᵀ𝐁wᵢ)𝐀wᵢ − (wᵢᵀ𝐀wᵢ)𝐁wᵢ − a term for each j < i",
     ),
 }
 

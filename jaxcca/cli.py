@@ -197,14 +197,14 @@ def fit(
 def flows() -> None:
     """List the flows and their equations."""
     from .catalogue import FLOWS
-    from .flows import Custom, Elliptic, Logarithmic
+    from .flows import Elliptic, Logarithmic, Rival
 
     print("S = xᵀAy. UT, LT and dd keep the upper triangle, the lower triangle and the diagonal.")
     print("Metrics: euclidean, ẋ = Gx and ẏ = Gy; riemannian, ẋ = B⁻¹Gx and ẏ = C⁻¹Gy.")
     for kind, heading in (
         (Elliptic, "Elliptic: Gx = Ay − Bx·Kx, Gy = Aᵀx − Cy·Ky"),
         (Logarithmic, "Logarithmic: Gx = Ay·Mx − Bx, Gy = Aᵀx·My − Cy"),
-        (Custom, "Rivals: W = [x; y], 𝐀 = [[0, A], [Aᵀ, 0]], 𝐁 = diag(B, C)"),
+        (Rival, "Rivals: W = [x; y], 𝐀 = [[0, A], [Aᵀ, 0]], 𝐁 = diag(B, C)"),
     ):
         print(f"\n{heading}")
         for flow in (flow for flow in FLOWS.values() if isinstance(flow, kind)):

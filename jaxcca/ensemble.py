@@ -12,7 +12,7 @@ from .checks import InputError
 from .flows import Flow, check_flow, checked_states
 from .frames import chart_of
 from .integration.batch import Batch
-from .integration.stepping import Controls, Status
+from .integration.clock import Controls, Status
 from .integration.trajectory import checked_times
 from .problems import Problem
 from .progress import progress_bar
@@ -202,7 +202,7 @@ def _in_chunks(
     size = layout.lanes * -(-count // (chunks * layout.lanes))
     parts = [slice(first, first + size) for first in range(0, count, size)]
     joined: list[np.ndarray] = []
-    with progress_bar(label, count) as advance:
+    with progress_bar(label if len(parts) > 1 else None, count) as advance:
         results = in_parallel(lambda part: work(x0[part], y0[part]), parts)
         for found, part in zip(results, parts, strict=True):
             joined = joined or [np.empty((count, *a.shape[1:]), a.dtype) for a in found]

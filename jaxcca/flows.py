@@ -1,4 +1,4 @@
-"""The three kinds of flow. Each is a rule G(x, y) and a metric that turns G into a velocity.
+"""The kinds of flow. Each is a rule G(x, y) and a metric that turns G into a velocity.
 
 A rule reads the problem through `problem.A @ y`, `problem.A.T @ x`, `problem.B @ x` and
 `problem.C @ y`, so that one definition serves dense, whitened and minibatch forms.
@@ -110,6 +110,15 @@ class Logarithmic(Flow):
         Ay = problem.A @ y
         Mx, My = store(self.multipliers(store(mul(T(x), Ay)) if S is None else S))
         return mul(Ay, Mx) - problem.B @ x, mul(problem.A.T @ x, My) - problem.C @ y
+
+
+class Rival(Flow):
+    """A rule from elsewhere, in the lane algebra, that has the same form in any coordinates."""
+
+    function: Callable[[Any, Array, Array], State] = eqx.field(static=True)
+
+    def rule(self, problem: Any, x: Array, y: Array) -> State:
+        return self.function(problem, x, y)
 
 
 class Custom(Flow):

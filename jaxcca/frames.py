@@ -76,7 +76,7 @@ class Frame(NamedTuple):
         return apply((self.to_user[0].T, self.to_user[1].T), G)
 
     def velocity(self, flow: Flow, state: State) -> State:
-        return store(self._scaled(self.rule(flow, state), 1))
+        return self._scaled(self.rule(flow, state), 1)
 
     def rule_from(self, velocity: State) -> State:
         return self._scaled(velocity, -1)

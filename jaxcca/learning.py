@@ -12,10 +12,10 @@ import optax
 from jax import Array
 
 from . import checks, precision
-from .algebra import select
+from .algebra import norm_of, select
 from .checks import InputError
 from .flows import Flow, Logarithmic, State, check_flow, checked_states, velocity
-from .integration.stepping import ESCAPE, norm_of
+from .integration.clock import ESCAPE
 from .measures import span_correlations
 from .minibatch import estimate_rule
 from .moments import paired_rows

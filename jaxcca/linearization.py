@@ -11,7 +11,7 @@ import scipy.sparse.linalg
 
 from .checks import InputError
 from .equilibria import moves, symmetry_generators
-from .flows import Custom, Flow, check_flow, checked_states
+from .flows import Elliptic, Flow, Logarithmic, check_flow, checked_states
 from .frames import Diagonal, Frame, Whitened, chart_of
 from .jacobians import newton, root_speeds, rule_derivatives, rule_jacobian, velocity_jacobian
 from .precision import EPS
@@ -85,7 +85,7 @@ def linearize(flow: Flow, problem: Problem, x: Any, y: Any) -> Linearization:
     canonical = chart_of(flow.with_metric("riemannian"), problem)
     W = np.vstack(canonical.inward(x, y))
     generators = symmetry_generators(flow, problem, p)
-    modes = None if isinstance(flow, Custom) else _occupied_modes(W, n)
+    modes = _occupied_modes(W, n) if isinstance(flow, Elliptic | Logarithmic) else None
     if modes is None:
         W = _refined(flow, problem, canonical.frame, W, n)
     else:

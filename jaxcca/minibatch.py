@@ -17,7 +17,7 @@ from jax import Array
 
 from . import precision
 from .checks import InputError, state_shapes
-from .flows import Custom, Elliptic, Flow, Logarithmic, State, check_flow
+from .flows import Elliptic, Flow, Logarithmic, State, check_flow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ def estimate_rule(
 
     def estimate(first: Array) -> State:
         uses = itertools.count()
-        if isinstance(flow, Custom):
+        if not isinstance(flow, Elliptic | Logarithmic):
             return flow.rule(_sampled(X, Y, sizes, *[lambda: first + next(uses)] * 2), x, y)
         # The paper's flows multiply A only by B or C.
         problem = _sampled(X, Y, sizes, lambda: first, lambda: first + 1)

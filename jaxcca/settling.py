@@ -15,7 +15,7 @@ from .blocks import run_blocks
 from .flows import Custom, Flow
 from .frames import Frame, chart_of
 from .integration.batch import Batch
-from .integration.stepping import Controls, Status
+from .integration.clock import Controls, Status
 from .jacobians import velocity_jacobian
 from .outcomes import DIVERGED, SINGULAR, SUBSPACE, UNSETTLED, Reading
 from .precision import EPS
@@ -79,7 +79,7 @@ def _settle(batch: Batch, problem: Problem, controls: Controls, attracts: bool) 
             continue
         reading = _read(batch, problem, rows)
         x[rows], y[rows] = reading.x, reading.y
-        quiet = np.isin(clock.status[rows], (Status.DIVERGED, Status.SINGULAR), invert=True)
+        quiet = (clock.status[rows] != Status.DIVERGED) & (clock.status[rows] != Status.SINGULAR)
         quiet &= clock.residual[rows] <= controls.pause
         arrived = quiet & attracts & outcomes.at_optimum(batch.flow, reading)
         if (doubtful := quiet & ~arrived).any():
@@ -131,7 +131,7 @@ def _at_rest(
     excess = np.where(vanished, 0, residuals / np.maximum(floors, 1e-300)).max(axis=1)
     clock.target[rows] = clock.residual[rows] / (2 * np.maximum(excess, 1))
     clock.status[rows] = np.where(spent, Status.SPENT, Status.RUNNING)
-    for k in np.flatnonzero(resting & batch.used_implicit(rows)):
+    for k in np.flatnonzero(resting & batch.choice.used_implicit(rows)):
         if _spirals_out(flow, batch.chart.frame, state[0][k], state[1][k]):
             resting[k], clock.status[rows[k]] = False, Status.SPENT
     return resting

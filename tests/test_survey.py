@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcca as jc
-from jaxcca import blocks, frames
-from jaxcca.integration import solvers, stepping
+from jaxcca import blocks, frames, layouts
+from jaxcca.integration import clock, solvers, stepping
 
 EQ16 = jc.flow("eq16", "riemannian")
 
@@ -283,15 +283,15 @@ def test_bad_starts_are_refused(problem):
     ],
 )
 def test_the_kernel_lowers_for_cuda(name, solver, problem):
-    flow, layout = jc.flow(name), blocks.layout_for(33, "gpu")
+    flow, layout = jc.flow(name), layouts.layout_on("gpu", 33)
     kernel = blocks.compiled(stepping.advance, (flow, solver), layout, "gpu")
-    shared = frames.chart_of(flow, problem).frame, stepping.Controls(*[1.0] * 6)
-    x, y, clock = (
+    shared = frames.chart_of(flow, problem).frame, clock.Controls(*[1.0] * 6)
+    x, y, table = (
         jax.ShapeDtypeStruct((layout.capacity, *shape), np.float64)
-        for shape in [(6, 3), (5, 3), (len(stepping.Clock._fields),)]
+        for shape in [(6, 3), (5, 3), (len(clock.Clock._fields),)]
     )
     with jax.enable_x64(True):
-        exported = jax.export.export(kernel, platforms=["cuda"])(shared, ((x, y), clock), 5)
+        exported = jax.export.export(kernel, platforms=["cuda"])(shared, ((x, y), table), 5)
     assert exported.platforms == ("cuda",)
     assert "stablehlo.while" in exported.mlir_module()
     assert "callback" not in exported.mlir_module()

@@ -18,24 +18,17 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ..algebra import store
+from ..algebra import store, together, total
 from . import tableau
 
 Field = Callable[[Any], Any]
 
 
-class Dominant(NamedTuple):
-    """A running estimate of the Jacobian's dominant eigenvector and spectral radius."""
-
-    vector: Any
-    radius: Any
-    age: Any  # in steps
-
-
 class Memory(NamedTuple):
     velocity: Any
-    evaluations: Any  # of the vector field, in the last step
-    dominant: Dominant
+    # A running estimate of the Jacobian's dominant eigenvector and spectral radius.
+    dominant: Any
+    radius: Any
 
 
 def _combine(weights: Sequence[Any], trees: Sequence[Any]) -> Any:
@@ -50,47 +43,46 @@ def _is_zero(weight: Any) -> bool:
     return isinstance(weight, float) and weight == 0
 
 
-def _first_guess(y0: Any, h: Array) -> Dominant:
-    def arbitrary(leaf: Array) -> Array:
-        shape = leaf.shape[: leaf.ndim - h.ndim]
-        entries = np.sin(np.arange(1.0, math.prod(shape) + 1) ** 2).astype(leaf.dtype)
-        return jnp.broadcast_to(entries.reshape(shape + (1,) * h.ndim), leaf.shape)
-
-    return Dominant(jax.tree.map(arbitrary, y0), jnp.zeros_like(h), jnp.int32(0))
-
-
-def _power_iteration(field: Field, y0: Any, memory: Memory, iterations: Array) -> Dominant:
-    """Refine the estimate, by differences of the field."""
-    vector, radius, age = memory.dominant
-    limits = jnp.finfo(radius.dtype)
-
-    def norm(tree: Any) -> Array:
-        flat = (a.reshape(-1, *radius.shape) for a in jax.tree.leaves(tree))
-        return jnp.sqrt(sum((a * a).sum(axis=0) for a in flat) + limits.tiny)
-
-    def iterate(_: Array, estimate: Any) -> Any:
-        reach = 8 * jnp.sqrt(limits.eps) * norm(y0)
-        nudged = store(_combine([1, reach / norm(estimate[0])], [y0, estimate[0]]))
-        change = store(_combine([1, -1], [field(nudged), memory.velocity]))
-        return change, norm(change) / reach
-
-    vector, radius = jax.lax.fori_loop(0, iterations, iterate, (vector, radius))
-    return Dominant(vector, radius, age + 1)
+def _arbitrary(h: Array, leaf: Array) -> Array:
+    shape = leaf.shape[: leaf.ndim - h.ndim]
+    entries = np.sin(np.arange(1.0, math.prod(shape) + 1) ** 2).astype(leaf.dtype)
+    return jnp.broadcast_to(entries.reshape(shape + (1,) * h.ndim), leaf.shape)
 
 
 class Solver(diffrax.AbstractAdaptiveSolver):
     term_structure: ClassVar = diffrax.AbstractTerm
     interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation
     error_power: eqx.AbstractClassVar[int]  # the error estimate scales as h to this power
+    cadence: ClassVar[int] = 1  # steps that one estimate of the radius serves
+    warm_up: ClassVar[int] = 0  # power iterations before the first step
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
-        """One step: the new state, its error estimate, and the new memory."""
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
+        """One step: the new state and velocity, the error estimate, and the evaluations used."""
         raise NotImplementedError
 
     def prepare(self, field: Field, h: Array, y0: Any) -> Memory:
-        return Memory(field(y0), jnp.ones_like(h), _first_guess(y0, h))
+        guess = jax.tree.map(functools.partial(_arbitrary, h), y0)
+        memory = Memory(store(field(y0)), guess, jnp.zeros_like(h))
+        return jax.lax.fori_loop(0, self.warm_up, lambda _, m: self.observe(field, y0, m), memory)
 
-    def longest_step(self, memory: Memory) -> Any:
+    def observe(self, field: Field, y0: Any, memory: Memory) -> Memory:
+        """One power iteration, by a difference of the field."""
+        limits = jnp.finfo(memory.radius.dtype)
+
+        def norm(tree: Any) -> Array:
+            leaves = jax.tree.leaves(tree)
+            squares = [a * a for a in leaves]
+            for _ in range(leaves[0].ndim - memory.radius.ndim):
+                squares = [total(a) for a in squares]
+            return jnp.sqrt(sum(squares) + limits.tiny)
+
+        reach = 8 * jnp.sqrt(limits.eps) * norm(y0)
+        reach, scale = together(reach, reach / norm(memory.dominant))
+        nudged = store(_combine([1, scale], [y0, memory.dominant]))
+        change = store(_combine([1, -1], [field(nudged), memory.velocity]))
+        return memory._replace(dominant=change, radius=norm(change) / reach)
+
+    def longest_step(self, radius: Array) -> Any:
         return jnp.inf
 
     def order(self, terms: Any) -> int:
@@ -105,35 +97,32 @@ class Solver(diffrax.AbstractAdaptiveSolver):
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> tuple[Any, Any, Any, Memory, Any]:
-        h = terms.contr(t0, t1)
-        y1, error, memory = self.attempt(lambda y: terms.vf(t0, y, args), h, y0, solver_state)
-        k0, k1 = (_combine([h], [end.velocity]) for end in (solver_state, memory))
+        h, field = terms.contr(t0, t1), functools.partial(terms.vf, t0, args=args)
+        memory = self.observe(field, y0, solver_state)
+        y1, velocity, error, _ = self.attempt(field, h, y0, memory)
+        k0, k1 = (_combine([h], [end]) for end in (memory.velocity, velocity))
         dense = {"y0": y0, "y1": y1, "k0": k0, "k1": k1}
-        return y1, error, dense, memory, diffrax.RESULTS.successful
+        return y1, error, dense, memory._replace(velocity=velocity), diffrax.RESULTS.successful
 
 
 class LongStep5(Solver):
     """The explicit pair in `tableau`, with its stages written out to spare a buffer and a loop."""
 
     error_power: ClassVar[int] = 5
+    cadence: ClassVar[int] = 4
+    warm_up: ClassVar[int] = 2
 
-    def longest_step(self, memory: Memory) -> Array:
+    def longest_step(self, radius: Array) -> Array:
         """Inside the stability limit, stiff modes die out and no step is wasted on them."""
-        return jnp.where(memory.dominant.radius > 0, 8.3 / memory.dominant.radius, jnp.inf)
+        return jnp.where(radius > 0, 8.3 / radius, jnp.inf)
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
-        iterations = jnp.where(memory.dominant.age == 0, 3, memory.dominant.age % 4 == 0)
-        dominant = _power_iteration(field, y0, memory, iterations)
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
         slopes = [memory.velocity]
         for row in tableau.ROWS:
             y1 = store(_combine([1, h], [y0, _combine(row, slopes)]))
-            slopes.append(field(y1))
+            slopes.append(store(field(y1)))
         error = _combine([h], [_combine(tableau.ERROR, slopes)])
-        return (
-            y1,
-            error,
-            Memory(slopes[-1], jnp.full_like(h, len(slopes) - 1 + iterations), dominant),
-        )
+        return y1, slopes[-1], error, len(tableau.ROWS) + 1 / self.cadence
 
 
 class Chebyshev(Solver):
@@ -144,6 +133,7 @@ class Chebyshev(Solver):
     """
 
     error_power: ClassVar[int] = 4
+    warm_up: ClassVar[int] = 11
     max_stages: int = eqx.field(static=True, default=500)
 
     # This much damping keeps the extrapolated stability function below 0.25 on stiff modes.
@@ -151,14 +141,11 @@ class Chebyshev(Solver):
     # s stages are stable for h·λ up to 0.8·s²; the rest allows for a low estimate of λ.
     _REACH: ClassVar[float] = 0.65
 
-    def longest_step(self, memory: Memory) -> Array:
-        radius = memory.dominant.radius
+    def longest_step(self, radius: Array) -> Array:
         return jnp.where(radius > 0, self._REACH * self.max_stages**2 / radius, jnp.inf)
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
-        iterations = jnp.where(memory.dominant.age == 0, 12, 1)
-        dominant = _power_iteration(field, y0, memory, iterations)
-        needed = jnp.ceil(jnp.sqrt(jnp.abs(h) * dominant.radius / self._REACH))
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
+        needed = jnp.ceil(jnp.sqrt(jnp.abs(h) * memory.radius / self._REACH))
         stages = jnp.clip(jnp.nan_to_num(needed), 2, self.max_stages)
         zero = jax.tree.map(jnp.zeros_like, y0)
         # Weights of the order-4 result, and of its difference from the order-3 result.
@@ -174,7 +161,7 @@ class Chebyshev(Solver):
 
         change, error = jax.lax.fori_loop(0, 4, sequence, (zero, zero))
         y1 = store(_combine([1, 1], [y0, change]))
-        return y1, error, Memory(field(y1), 10 * stages + 1 + iterations, dominant)
+        return y1, store(field(y1)), error, 10 * stages + 2
 
     def _first_order(self, field: Field, h: Array, stages: Array, y0: Any, moved: Any) -> Any:
         """One step from y0 + moved. Working with increments keeps rounding errors small."""
@@ -184,11 +171,11 @@ class Chebyshev(Solver):
 
         def stage(j: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
             moved, last, ratio = carry  # ratio is T(j−1)/T(j), for Chebyshev's T at w0
-            following = jnp.where(j == 0, 1 / w0, 1 / (2 * w0 - ratio))
+            following = 1 / jnp.where(j == 0, w0, 2 * w0 - ratio)
             push = jnp.where(j == 0, 1, 2) * w1 * following * h
-            factors = store(jnp.where(j < stages, jnp.stack([ratio * following, push]), 0)[None])[0]
+            factors = together(*(jnp.where(j < stages, a, 0) for a in (ratio * following, push)))
             slope = field(store(_combine([1, 1], [y0, moved])))
-            last = store(_combine(list(factors), [last, slope]))
+            last = store(_combine(factors, [last, slope]))
             return _combine([1, 1], [moved, last]), last, following
 
         carry = moved, jax.tree.map(jnp.zeros_like, moved), jnp.zeros_like(h)
@@ -223,7 +210,10 @@ class Rodas4(Solver):
         ),
     )
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Memory]:
+    def observe(self, field: Field, y0: Any, memory: Memory) -> Memory:
+        return memory
+
+    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
         start, unravel = ravel_pytree(y0)
 
         def flat_field(y: Array) -> Array:
@@ -241,8 +231,4 @@ class Rodas4(Solver):
             y = start + _combine(states, moves)
             moves.append(solve(flat_field(y) + _combine(couplings, moves) / h))
         y1 = unravel(y + moves[-1])
-        return (
-            y1,
-            unravel(moves[-1]),
-            Memory(field(y1), jnp.full_like(h, 6 + len(start)), memory.dominant),
-        )
+        return y1, field(y1), unravel(moves[-1]), 6 + len(start)

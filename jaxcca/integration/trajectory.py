@@ -13,12 +13,13 @@ import numpy as np
 from jax import Array
 
 from .. import checks, precision
+from ..algebra import norm_of
 from ..checks import InputError
 from ..flows import Custom, Flow, Logarithmic, State, check_flow, checked_states
 from ..frames import Dense, Frame, Whitened, apply
 from ..problems import Problem
+from .clock import ESCAPE
 from .solvers import Rodas4
-from .stepping import ESCAPE, norm_of
 
 _STOPS = ("", "diverged", "singular", "unsettled")
 
