@@ -5,6 +5,7 @@ code. Batched `matmul` and LAPACK calls on small matrices are many times slower.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax import Array
 from .vectorize import lane_by_lane
 
 # Past these sizes, library routines win and unrolled code compiles slowly.
-_UNROLLED_TERMS = 32
+_UNROLLED_TERMS = 12
 _UNROLLED_ORDER = 8
 
 
@@ -63,7 +64,23 @@ def diagonal(a: Array) -> Array:
 
 def total(a: Array) -> Array:
     """Sum over the first axis."""
-    return functools.reduce(jnp.add, a) if a.ndim > 1 and len(a) <= _UNROLLED_TERMS else a.sum(0)
+    return _sum_of(lambda rows: rows, a)
+
+
+def _sum_of(term: Callable[..., Array], *arrays: Array) -> Array:
+    """The sum of `term(*arrays)` over the first axis, as additions that XLA fuses with it."""
+    length = len(arrays[0])
+    if arrays[0].ndim < 3 and (arrays[0].ndim == 1 or length > _UNROLLED_TERMS):
+        return term(*arrays).sum(0)
+    # A long sum goes in stages, which keeps the code short.
+    width = 1 if length <= _UNROLLED_TERMS else -(-length // 8)
+
+    def part(first: int) -> Array:
+        found = term(*(a[first : first + width] for a in arrays))
+        return jnp.pad(found, [(0, width - len(found))] + [(0, 0)] * (found.ndim - 1))
+
+    partial = functools.reduce(jnp.add, map(part, range(0, length, width)))
+    return partial[0] if width == 1 else total(store(partial))
 
 
 def largest(a: Array) -> Array:
@@ -73,7 +90,7 @@ def largest(a: Array) -> Array:
 
 
 def column_squares(a: Array) -> Array:
-    return total(a * a)
+    return _sum_of(jnp.square, a)
 
 
 def squares(a: Array) -> Array:
@@ -91,8 +108,10 @@ def unit_columns(a: Array) -> Array:
 def mul(a: Array, b: Array) -> Array:
     if a.ndim == 2:
         return a @ b
-    if len(b) > _UNROLLED_TERMS or b.shape[1] > _UNROLLED_ORDER:
+    if b.shape[1] > _UNROLLED_ORDER:
         return jnp.einsum("ikl,kjl->ijl", a, b)
+    if len(b) > _UNROLLED_TERMS:
+        return _sum_of(lambda left, right: left[:, :, None] * right[:, None], T(a), b)
     return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
 
 

@@ -23,10 +23,11 @@ class Identity(NamedTuple):
 
 class Dense(NamedTuple):
     matrix: Any
+    transposed: Any = None  # a copy: XLA's quick products take no transposed operand
 
     @property
     def T(self) -> "Dense":
-        return Dense(self.matrix.T)
+        return Dense(self.matrix.T if self.transposed is None else self.transposed, self.matrix)
 
     def __matmul__(self, a: Array) -> Array:
         return mul_shared(self.matrix, a)
@@ -138,7 +139,8 @@ def _build_chart(flow: Flow, problem: Problem) -> Chart:
             (P.T @ from_user[0], Q.T @ from_user[1]),
             (to_user[0] @ P, to_user[1] @ Q),
         )
-        A = Dense(P[: len(rho)].T * rho @ Q[: len(rho)])
+        coupling = P[: len(rho)].T * rho @ Q[: len(rho)]
+        A = Dense(coupling, coupling.T.copy())
     if isinstance(flow, Custom):
         # A bare copy, so that the problem's memo does not hold the problem itself.
         frame = Frame(jax.tree.map(np.asarray, problem), to_user, speeds)

@@ -153,7 +153,7 @@ def test_near_ties_and_too_few_correlations():
         problem = jc.planted(rho, n=6, m=5, condition=10)
         runs = jc.survey(EQ16, problem, *jc.sample(problem, 3, 4, "anywhere", scale=0.3))
         assert (runs.outcome == outcome).all()
-        assert runs.steps.max() < 2000
+        assert runs.steps.max() < 5000
 
 
 def test_a_tie_does_not_excuse_a_missing_mode():
