@@ -12,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+# Lanes for starts of up to so many numbers.
+_CPU_LANES = (20, 128), (64, 64), (400, 32), (2000, 16)
+
 
 class Layout(NamedTuple):
     """It depends on the shape of a start alone, so that no count recompiles."""
@@ -40,7 +43,7 @@ def layout_on(platform: str, size: int) -> Layout:
     if platform != "cpu":
         return Layout(int(np.clip(2 ** int(np.log2(2**23 / size)), 8, 2**15)), 1)
     # A CPU block has to stay in cache. Large starts fill the SIMD units on their own.
-    lanes = 64 if size <= 64 else 32 if size <= 400 else 16 if size <= 2000 else 1
+    lanes = next((lanes for most, lanes in _CPU_LANES if size <= most), 1)
     return Layout(lanes, int(np.clip(2**15 // (size * lanes), 2, 16)))
 
 

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,18 +30,8 @@ def census(
     """
     pairs = min(problem.A.shape)
     p, limit = pair_count(p, problem.n, problem.m), whole_number(limit, "limit")
-    choices: Any = itertools.product(
-        itertools.permutations(range(pairs), p), itertools.product((1, -1), repeat=p)
-    )
-    if math.perm(pairs, p) * 2**p > limit:
-        choices, random = {(tuple(range(p)), (1,) * p): None}, np.random.default_rng(seed)
-        while len(choices) < limit:
-            choices[
-                tuple(random.permutation(pairs)[:p].tolist()),
-                tuple(random.choice([1, -1], p).tolist()),
-            ] = None
     rows, states = [], []
-    for modes, signs in choices:
+    for modes, signs in _choices(pairs, p, limit, seed):
         row: dict[str, Any] = {
             "modes": modes,
             "signs": signs,
@@ -72,6 +63,18 @@ def census(
             )
     expected = np.where(table["verdict"] == "unstable", "leaves", "returns")
     return table.assign(agrees=decided & (table["integration"] == expected))
+
+
+def _choices(pairs: int, p: int, limit: int, seed: int) -> Iterable[Any]:
+    if math.perm(pairs, p) * 2**p <= limit:
+        return itertools.product(
+            itertools.permutations(range(pairs), p), itertools.product((1, -1), repeat=p)
+        )
+    drawn, random = {(tuple(range(p)), (1,) * p): None}, np.random.default_rng(seed)
+    while len(drawn) < limit:
+        modes, signs = random.permutation(pairs)[:p], random.choice([1, -1], p)
+        drawn[tuple(modes.tolist()), tuple(signs.tolist())] = None
+    return drawn
 
 
 def equilibrium_summary(table: pd.DataFrame) -> dict[str, Any]:

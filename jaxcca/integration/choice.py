@@ -15,6 +15,7 @@ _EXPLICIT, _STABILISED, _DENSE = range(3)
 _EXPLICIT_ROUND, _STIFF_ROUND = 192, 24  # steps
 # Each solver that is stiffer than the leader may waste this share of a run's work, on trials.
 _TRIAL_SHARE = 1 / 5
+_FIRST_RISK = 2200  # which puts the first trial after eight explicit rounds
 # No stiff solver is tried on a run that looks set to end within this many explicit steps.
 _NEARLY_DONE = 3000
 # Up to the first size, dense steps are the best cure for an ill-conditioned metric on a CPU.
@@ -39,10 +40,10 @@ class SolverChoice:
             (Chebyshev(int(np.clip(self._dense_work / 10, 20, 1000))), narrow, _STIFF_ROUND),
             (Rodas4(), Layout(1, 8), _STIFF_ROUND),
         ]
-        # What a first trial is expected to waste.
-        self._risk = _STIFF_ROUND * np.array([np.inf, 30, self._dense_work])
+        # What a trial is expected to waste.
+        self._risk = np.array([np.inf, _FIRST_RISK, _STIFF_ROUND * self._dense_work])
         if on_cpu and size <= _SMALL_SIZE and metric == "euclidean":
-            self._risk = np.array([np.inf, np.inf, 3 * dense])
+            self._risk = np.array([np.inf, np.inf, _FIRST_RISK])
         self._work, self._waste, self._pace = np.zeros((3, count, 3))
         self._explicit_step = np.full(count, np.inf)
         self._nearly_done = np.ones(count, dtype=bool)

@@ -22,9 +22,9 @@ _MOTION_TOLERANCE = 3e-3
 class _Steering(NamedTuple):
     """What the choice of the next step needs from the last accepted one."""
 
+    h: Any
     log_error: Any
     log_residual: Any
-    log_target: Any
     landing: Any  # the step that should take the residual just past its target
 
 
@@ -33,6 +33,7 @@ class _Run(NamedTuple):
     memory: Memory
     rows: tuple[Array, Array]  # a Clock and a _Steering, in halves that XLA can fuse
     last_step: Any  # of this round
+    log_target: Any  # at the start of this round
     sides: Any  # of the singularities, for a logarithmic flow
 
     def dials(self) -> tuple[Clock, _Steering]:
@@ -92,8 +93,9 @@ def _begin(
         evaluations=clock.evaluations + 1 + solver.warm_up,
     )
     zero = jnp.zeros_like(h)
-    steering = _Steering(zero, jnp.log(clock.residual), jnp.log(clock.target), zero)
-    return _Run(state, memory, _rows(clock, steering), clock.steps + controls.round_steps, sides)
+    rows = _rows(clock, _Steering(zero, zero, jnp.log(clock.residual), zero))
+    last_step = clock.steps + controls.round_steps
+    return _Run(state, memory, rows, last_step, jnp.log(clock.target), sides)
 
 
 def _step(
@@ -119,14 +121,18 @@ def _step(
 
     # A proportional-integral controller holds the step steady at the stability limit.
     growth = jnp.where(accept, 0.2 * last.log_error - 0.8 * log_error, -log_error)
-    proposal = h * jnp.clip(0.9 * jnp.exp(growth / solver.error_power), 0.2, 6)
+    growth = jnp.exp(growth / solver.error_power)
+    # Where the step keeps shrinking, as in an escape, Gustafsson's predictive one avoids rejections.
+    trend = h / last.h * jnp.exp((last.log_error - 2 * log_error) / solver.error_power)
+    growth = jnp.where(accept & (h < last.h) & (h == clock.h), jnp.minimum(growth, trend), growth)
+    proposal = h * jnp.clip(0.9 * growth, 0.2, 6)
     proposal = jnp.where(accept & (h < clock.h), jnp.maximum(proposal, h), proposal)
-    # Aim just past the target, so that the end state is the state at the settle time.
-    log_target = jnp.where(residual > controls.pause, jnp.log(controls.pause), last.log_target)
-    landing = h * (log_new - log_target + 2e-3) / (last.log_residual - log_new)
 
     moved = clock.stepped(controls, h, residual, norm, (last.log_residual, log_new))
-    steering = _Steering(log_error, log_new, log_target, landing)
+    # Aim just past the target, so that the end state is the state at the settle time.
+    log_target = jnp.where(moved.target == controls.pause, jnp.log(controls.pause), run.log_target)
+    landing = h * (log_new - log_target + 2e-3) / (last.log_residual - log_new)
+    steering = _Steering(h, log_error, log_new, landing)
     after, steering = select(accept, (moved, steering), (clock, last))
     after = after._replace(steps=clock.steps + 1, evaluations=clock.evaluations + evaluations)
     after = after.checked_for_stall(flow, controls, norm, move, crossed)._replace(h=proposal)
