@@ -94,14 +94,21 @@ def main() -> None:
         )[0]
     a = np.array(matrix(free))
 
-    conditions = np.array([weights(a, t) for order in range(1, 5) for t in trees(order)])
-    fifth = np.array([weights(a, t) / symmetry(t) for t in trees(5)])
-    candidates = scipy.linalg.null_space(conditions, rcond=1e-11)
-    # Of the error estimates, take the most responsive, scaled to the sensitivity of Tsit5's.
-    error = candidates @ np.linalg.svd(fifth @ candidates)[2][0]
-    error *= 1.1e-3 / np.linalg.norm(fifth @ error)
+    def terms(order: int) -> np.ndarray:
+        return np.array([weights(a, t) / symmetry(t) for t in trees(order)])
+
+    def estimates(order: int) -> np.ndarray:
+        return scipy.linalg.null_space(np.vstack([terms(k + 1) for k in range(order)]), rcond=1e-11)
+
+    # There is one estimate of order 4. Scale it to the sensitivity of Tsit5's.
+    (error,) = estimates(4).T
+    error *= 1.1e-3 / np.linalg.norm(terms(5) @ error)
+    # Of those of order 3, take the one that comes next closest to order 4.
+    backup = estimates(3) @ np.linalg.svd(terms(4) @ estimates(3))[2][-2]
+    backup *= 4e-5 / np.linalg.norm(terms(4) @ backup)
     print("rows =", [row[:k].tolist() for k, row in enumerate(a)][1:])
     print("error =", error.tolist())
+    print("backup error =", backup.tolist())
     print("order defect", max(np.abs(defects(a, order)).max() for order in range(1, 6)))
     print("sixth-order error norm", np.linalg.norm(defects(a, 6)))
     z = -np.linspace(0, 12, 1201)

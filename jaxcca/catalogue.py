@@ -1,10 +1,6 @@
 """The named flows: Hasan and Hasan's thirteen, by equation number, and two rival rules."""
 
-import importlib
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,7 +21,7 @@ from .algebra import (
     store,
     total,
 )
-from .flows import Elliptic, Flow, Logarithmic, Rival, State, Theory, custom
+from .flows import Elliptic, Flow, Logarithmic, Rival, State, Theory
 
 
 def _elliptic(name: str, equation: str, K: Callable[[Array], State], theory: Theory) -> Flow:
@@ -143,21 +139,3 @@ FLOWS: dict[str, Flow] = {
 def flow(name: str, metric: str = "euclidean") -> Flow:
     """A named flow. The default metric gives the equations as the paper prints them."""
     return FLOWS[checks.one_of(name, "flow", FLOWS)].with_metric(metric)
-
-
-def find_flow(name: str, folder: Path) -> tuple[Flow, ModuleType | None]:
-    """A named flow, or a user's `module:name` with its module, sought first in `folder`."""
-    if ":" not in name:
-        return flow(name), None
-    module_name, attribute = name.rsplit(":", 1)
-    sys.path.insert(0, str(folder))
-    try:
-        module = importlib.import_module(module_name.removesuffix(".py"))
-        found = getattr(module, attribute)
-    except Exception as error:  # the user's own code may raise anything
-        raise checks.InputError(
-            f"flow {name!r} could not be loaded from {folder}: {type(error).__name__}: {error}"
-        ) from error
-    finally:
-        sys.path.remove(str(folder))
-    return found if isinstance(found, Flow) else custom(found, name=name), module

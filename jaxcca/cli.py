@@ -106,8 +106,8 @@ def audit(
     thorough: Thorough = False,
 ) -> None:
     """Report on any rule: what it finds, how fast, and where it fails."""
-    from .catalogue import find_flow
     from .reports import claims
+    from .user_rules import find_flow
 
     flow, _ = find_flow(rule, Path.cwd())
     flow = flow.with_metric(metric or flow.metric)
@@ -201,12 +201,8 @@ def flows() -> None:
 
     print("S = xᵀAy. UT, LT and dd keep the upper triangle, the lower triangle and the diagonal.")
     print("Metrics: euclidean, ẋ = Gx and ẏ = Gy; riemannian, ẋ = B⁻¹Gx and ẏ = C⁻¹Gy.")
-    for kind, heading in (
-        (Elliptic, "Elliptic: Gx = Ay − Bx·Kx, Gy = Aᵀx − Cy·Ky"),
-        (Logarithmic, "Logarithmic: Gx = Ay·Mx − Bx, Gy = Aᵀx·My − Cy"),
-        (Rival, "Rivals: W = [x; y], 𝐀 = [[0, A], [Aᵀ, 0]], 𝐁 = diag(B, C)"),
-    ):
-        print(f"\n{heading}")
+    for kind in (Elliptic, Logarithmic, Rival):
+        print(f"\n{kind.__name__}: {kind.form}")
         for flow in (flow for flow in FLOWS.values() if isinstance(flow, kind)):
             limit = ""
             if theory := flow.theory:

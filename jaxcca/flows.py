@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
@@ -41,6 +41,7 @@ class Theory:
 class Flow(eqx.Module):
     """ẋ = Gx, ẏ = Gy (euclidean), or ẋ = B⁻¹Gx, ẏ = C⁻¹Gy (riemannian)."""
 
+    form: ClassVar[str] = ""  # what all flows of a kind share; `equation` completes it
     name: str = eqx.field(static=True, kw_only=True)
     metric: str = eqx.field(static=True, kw_only=True, default="euclidean")
     equation: str = eqx.field(static=True, kw_only=True, default="")
@@ -73,8 +74,9 @@ class Flow(eqx.Module):
 
 
 class Elliptic(Flow):
-    """Gx = Ay − Bx·Kx and Gy = Aᵀx − Cy·Ky, where `multipliers` maps S = xᵀAy to (Kx, Ky)."""
+    """`multipliers` maps S = xᵀAy to (Kx, Ky)."""
 
+    form: ClassVar[str] = "Gx = Ay − Bx·Kx, Gy = Aᵀx − Cy·Ky"
     multipliers: Callable[[Array], State] = eqx.field(static=True)
 
     def rule(self, problem: Any, x: Array, y: Array) -> State:
@@ -95,11 +97,12 @@ class Elliptic(Flow):
 
 
 class Logarithmic(Flow):
-    """Gx = Ay·Mx − Bx and Gy = Aᵀx·My − Cy, where `multipliers` maps S to (Mx, My).
+    """`multipliers` maps S to (Mx, My).
 
     `orientation(S)` gives numbers that change sign only where the multipliers do not exist.
     """
 
+    form: ClassVar[str] = "Gx = Ay·Mx − Bx, Gy = Aᵀx·My − Cy"
     multipliers: Callable[[Array], State] = eqx.field(static=True)
     orientation: Callable[[Array], Array] = eqx.field(static=True)
 
@@ -115,6 +118,7 @@ class Logarithmic(Flow):
 class Rival(Flow):
     """A rule from elsewhere, in the lane algebra, that has the same form in any coordinates."""
 
+    form: ClassVar[str] = "W = [x; y], 𝐀 = [[0, A], [Aᵀ, 0]], 𝐁 = diag(B, C)"
     function: Callable[[Any, Array, Array], State] = eqx.field(static=True)
 
     def rule(self, problem: Any, x: Array, y: Array) -> State:

@@ -1,6 +1,7 @@
 """Derivatives of a flow in whitened coordinates, at W = [x; y], flattened row by row."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from .checks import fits_in_memory
-from .flows import Flow
+from .flows import Flow, State
 from .frames import Frame
 from .precision import EPS, float64
 
@@ -46,17 +47,28 @@ def rule_derivatives(
     return np.asarray(G), np.asarray(changes)
 
 
-def root_speeds(frame: Frame, W: np.ndarray) -> np.ndarray:
+def root_speeds(frame: Frame, W: Any) -> Any:
     """The diagonal D^½, where the velocity is D·G."""
     if frame.speeds is None:
         return np.ones(W.size)
-    return np.repeat(np.sqrt(np.concatenate(frame.speeds)), W.shape[1])
+    arrays = frame.speeds[0].__array_namespace__()  # NumPy's or JAX's
+    return arrays.concat(frame.speeds).repeat(W.shape[1]) ** 0.5
 
 
 def velocity_jacobian(flow: Flow, frame: Frame, W: np.ndarray, n: int) -> np.ndarray:
     """D^½·J·D^½, which has the spectrum of D·J and is better balanced."""
     root = root_speeds(frame, W)
     return root[:, None] * rule_jacobian(flow, frame, W, n)[1] * root
+
+
+def spirals_out(flow: Flow, frame: Frame, block: tuple[State, Array]) -> Array:
+    """Whether an oscillation grows at this state that is too fast for steps of length h."""
+    (x, y), h = block
+    W = jnp.vstack([x, y])
+    root = root_speeds(frame, W)
+    values = jnp.linalg.eigvals(root[:, None] * _dense(flow, frame, len(x), W)[1] * root)
+    growing = values.real > 1e-7 * jnp.abs(values).max()
+    return (growing & (jnp.abs(values.imag) > 1e-3 * values.real) & (h * jnp.abs(values) > 1)).any()
 
 
 def newton(

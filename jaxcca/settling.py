@@ -13,10 +13,9 @@ import numpy as np
 from . import outcomes
 from .blocks import run_blocks
 from .flows import Custom, Flow
-from .frames import Frame, chart_of
+from .frames import chart_of
 from .integration.batch import Batch
 from .integration.clock import Controls, Status
-from .jacobians import velocity_jacobian
 from .outcomes import DIVERGED, SINGULAR, SUBSPACE, UNSETTLED, Reading
 from .precision import EPS
 from .problems import Problem, solve
@@ -131,17 +130,7 @@ def _at_rest(
     excess = np.where(vanished, 0, residuals / np.maximum(floors, 1e-300)).max(axis=1)
     clock.target[rows] = clock.residual[rows] / (2 * np.maximum(excess, 1))
     clock.status[rows] = np.where(spent, Status.SPENT, Status.RUNNING)
-    for k in np.flatnonzero(resting & batch.choice.used_implicit(rows)):
-        if _spirals_out(flow, batch.chart.frame, state[0][k], state[1][k]):
-            resting[k], clock.status[rows[k]] = False, Status.SPENT
     return resting
-
-
-def _spirals_out(flow: Flow, frame: Frame, x: np.ndarray, y: np.ndarray) -> bool:
-    """Long implicit steps damp a growing oscillation, and can hold a run on an unstable focus."""
-    values = np.linalg.eigvals(velocity_jacobian(flow, frame, np.vstack([x, y]), len(x)))
-    growing = values.real > 1e-7 * np.abs(values).max()
-    return bool((growing & (np.abs(values.imag) > 1e-3 * values.real)).any())
 
 
 def _descend_in_float32(batch: Batch, controls: Controls) -> None:

@@ -19,7 +19,7 @@ from .reproduce import run_jobs
 from .search import GOALS
 from .tables import at_optimum, census
 
-_RIVALS = ("eq3", "eq11", "eq14", "eq16", "eq19", "eq20", "eq24")
+_COMPARED = ("eq3", "eq11", "eq14", "eq16", "eq19", "eq20", "eq24")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,7 +33,7 @@ class Audit:
 
     @property
     def finds(self) -> str:
-        """ "ordered pairs", "subspace" or "neither", by most of the runs from inside Ω₁."""
+        """What most runs from inside Ω₁ find: "ordered pairs", "subspace" or "neither"."""
         inside = self.shares[self.shares["region"] == "inside Ω₁"].set_index("outcome")["share"]
         if inside[list(OPTIMAL)].sum() <= 0.5:
             return "neither"
@@ -62,7 +62,7 @@ class Audit:
 def audit(flow: Flow, setting: Setting) -> Audit:
     check_flow(flow)
     setting = dataclasses.replace(setting, flows={flow.name: flow})
-    problem = setting.standard_problems[setting.problems // 2]
+    problem = setting.typical_problem
     flow(problem, *setting.draw(problem, 0))  # a broken rule fails here, in plain words
     goals = [goal for goal in GOALS if goal != "lyapunov" or flow.limit_scale(P)]
     checks = [Check(flow.name, goal, source=None) for goal in goals]
@@ -91,9 +91,9 @@ def _shares(flow: Flow, setting: Setting) -> pd.DataFrame:
 
 
 def _rates(flow: Flow, setting: Setting) -> pd.DataFrame:
-    problem, rows = setting.standard_problems[setting.problems // 2], []
+    problem, rows = setting.typical_problem, []
     for rule in dict.fromkeys(
-        [flow, *(PAPER_FLOWS[name].with_metric(flow.metric) for name in _RIVALS)]
+        [flow, *(PAPER_FLOWS[name].with_metric(flow.metric) for name in _COMPARED)]
     ):
         runs = survey(rule, problem, *setting.draw(problem, 0), progress=False)
         try:

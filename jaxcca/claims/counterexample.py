@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..catalogue import FLOWS, find_flow
+from ..catalogue import FLOWS
 from ..checks import InputError, one_of, real_array
 from ..flows import Flow
 from ..problems import Problem
 from ..tables.writing import write_atomically
+from ..user_rules import find_flow
 from .properties import KINDS, Cases, Finding
 
 FORMAT_VERSION = 1

@@ -54,6 +54,15 @@ class Setting:
         """The same correlations throughout, with random covariances."""
         return self._planted([CORRELATIONS] * self.problems)
 
+    @property
+    def typical_problem(self) -> Problem:
+        return self.standard_problems[self.problems // 2]
+
+    @property
+    def few_starts(self) -> int:
+        """Enough for a median."""
+        return self.starts * self.problems // 72 + 1
+
     def _planted(self, spectra: Iterable[Any]) -> list[Problem]:
         conditions = np.geomspace(_MAX_CONDITION, 1, self.problems)
         return [planted(rho, N, conditions[k], (self.seed, 1, k)) for k, rho in enumerate(spectra)]
@@ -187,7 +196,7 @@ class Verdict:
 
     @property
     def verdict(self) -> str:
-        """ "untested" is for a claim whose hypothesis no trial met."""
+        """A claim whose hypothesis no trial met is "untested"."""
         return "refuted" if self.refutation else "supported" if self.trials else "untested"
 
     @property

@@ -51,7 +51,7 @@ def reproduce(setting: Setting, only: Sequence[str] = ()) -> Reproduction:
     ]
 
     def measure(flow: Any) -> list[list[dict[str, Any]]]:
-        table = census(flow, setting.standard_problems[setting.problems // 2], P, seed=setting.seed)
+        table = census(flow, setting.typical_problem, P, seed=setting.seed)
         keys = {"flow": flow.name, "metric": flow.metric}
         studies = [equilibrium_summary(table)], rate_study(flow, setting), rank_study(flow, setting)
         return [[keys | row for row in rows] for rows in studies]

@@ -136,9 +136,8 @@ def _ascend(
             return optax.apply_updates(parameters, change), memory, best
 
         nothing = jax.tree.map(lambda a: -jnp.ones(a.shape), jax.eval_shape(loss, parameters)[1])
-        return jax.lax.fori_loop(0, steps, step, (parameters, optimizer.init(parameters), nothing))[
-            2
-        ]
+        first = parameters, optimizer.init(parameters), nothing
+        return jax.lax.fori_loop(0, steps, step, first)[2]
 
     return vmap(climb)(start)
 

@@ -108,9 +108,7 @@ def rate_study(flow: Flow, setting: Setting) -> list[dict[str, Any]]:
     rows = []
     for axis, gap, condition in cells:
         problem = planted([0.95, 0.7, 0.45, 0.45 - gap, 0.1], N, condition, (setting.seed, 3))
-        starts = sample(
-            problem, P, setting.starts * setting.problems // 72 + 1, seed=(setting.seed, 4)
-        )
+        starts = sample(problem, P, setting.few_starts, seed=(setting.seed, 4))
         runs = survey(flow, problem, *starts, progress=False)
         medians = {
             name: finite_median(getattr(runs, name)[runs.optimal])
@@ -135,10 +133,7 @@ def rank_study(flow: Flow, setting: Setting) -> list[dict[str, Any]]:
     `keeps_rank` says whether the rank is still deficient after a short, accurate run. If it
     is, exact arithmetic would keep it so, and a run that reaches full rank owes that to error.
     """
-    problem, count = (
-        setting.standard_problems[setting.problems // 2],
-        setting.starts * setting.problems // 72 + 1,
-    )
+    problem, count = setting.typical_problem, setting.few_starts
     x, y = sample(problem, P, count, seed=(setting.seed, 5))
     dx, dy = sample(problem, P, count, "anywhere", (setting.seed, 6), scale=1e-9)
     rows = []

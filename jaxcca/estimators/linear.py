@@ -112,9 +112,8 @@ class _Model:
     def project(self, side: int, rows: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         weights = (self.pairs.x, self.pairs.y)[side] if weights is None else weights
         columns = self.moments.columns(side)
-        return (rows - self.moments.shift[columns]) @ weights - self.moments.offset[
-            columns
-        ] @ weights
+        shift, offset = self.moments.shift[columns], self.moments.offset[columns]
+        return (rows - shift) @ weights - offset @ weights
 
 
 class CCA(TwoViews):

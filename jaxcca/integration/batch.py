@@ -1,16 +1,19 @@
 """A batch of runs in progress, advanced in rounds, each start by the solver that suits it."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
-from ..blocks import check_cancelled, layout_for, run_kernel
+from ..blocks import check_cancelled, layout_for, run_blocks, run_kernel
 from ..checks import InputError
 from ..flows import Flow
 from ..frames import Chart
+from ..jacobians import spirals_out
 from ..layouts import Layout
 from .choice import SolverChoice
 from .clock import Clock, Controls, Status
-from .solvers import LongStep5, Solver
+from .solvers import LongStep5, Rodas4, Solver
 from .stepping import advance
 
 # Shorter columns underflow when cubed; in longer ones, rounding swamps S = xᵀAy.
@@ -42,15 +45,32 @@ class Batch:
             check_cancelled()
             solver, layout, steps = self.choice.solvers[index]
             self.clock.h[chosen] = self.choice.first_step(index, chosen, self.clock.h[chosen])
-            before = Clock(*self.table[chosen].T)
+            before = self.x[chosen], self.y[chosen], self.table[chosen]
             self._advance(chosen, solver, layout, controls._replace(round_steps=steps), np.float64)
-            self.choice.learn(index, chosen, before, Clock(*self.table[chosen].T), controls)
+            if isinstance(solver, Rodas4):
+                self._undo_false_damping(chosen, *before)
+            clocks = Clock(*before[2].T), Clock(*self.table[chosen].T)
+            self.choice.learn(index, chosen, *clocks, controls)
+
+    def _undo_false_damping(
+        self, rows: np.ndarray, x: np.ndarray, y: np.ndarray, table: np.ndarray
+    ) -> None:
+        """Long implicit steps damp a growing oscillation, unseen by their error estimate.
+
+        A run that has come to one goes back to the start of its round, though its work counts.
+        """
+        now, then = Clock(*self.table[rows].T), Clock(*table.T)
+        h = np.maximum(now.h, (now.t - then.t) / np.maximum(now.steps - then.steps, 1))
+        block = (self.x[rows], self.y[rows]), h
+        undo = run_blocks(spirals_out, (self.flow,), Layout(1, 8), self.chart.frame, block)
+        table = np.column_stack(then._replace(steps=now.steps, evaluations=now.evaluations))
+        self.restart(rows[undo], x[undo], y[undo], table[undo])
 
     def float32_round(self, rows: np.ndarray, controls: Controls) -> None:
         self._advance(rows, LongStep5(), self.layout, controls, np.float32)
 
-    def restart(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
-        self.x[rows], self.y[rows], self.table[rows] = x, y, 0
+    def restart(self, rows: np.ndarray, x: np.ndarray, y: np.ndarray, table: Any = 0) -> None:
+        self.x[rows], self.y[rows], self.table[rows] = x, y, table
 
     def _advance(
         self, rows: np.ndarray, solver: Solver, layout: Layout, controls: Controls, dtype: type

@@ -48,9 +48,6 @@ class SolverChoice:
         self._explicit_step = np.full(count, np.inf)
         self._nearly_done = np.ones(count, dtype=bool)
 
-    def used_implicit(self, rows: np.ndarray) -> np.ndarray:
-        return self._work[rows, _DENSE] > 0
-
     def assign(self, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """Each solver's index, with its runs."""
         if self._nearly_done[rows].all():
@@ -86,7 +83,8 @@ class SolverChoice:
             self._waste[rows, index] += np.where(pace.argmax(axis=1) == index, 0, waste)
         self._work[rows, index] += work
         # A round that was cut short, by a pause or a deadline, says little of the pace.
-        whole = steps >= self.solvers[index][2] / 4
+        # One that was undone says much.
+        whole = (steps >= self.solvers[index][2] / 4) | ((index == _DENSE) & (time == 0))
         self._pace[rows[whole], index] = (time / work)[whole]
         if index == _STABILISED:  # a dense step, of the same order, would be longer still
             hope = np.where(whole, 2 * time / steps / self._dense_work, 0)

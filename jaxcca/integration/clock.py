@@ -70,17 +70,25 @@ class Clock(NamedTuple):
         (log_old, log_new), log_tol = logs, jnp.log(controls.tol)
         above = residual > controls.tol
         falls = ~above & (self.residual > controls.tol)
-        crossing = self.t + h * (log_old - log_tol) / (log_old - log_new)
-        rate = (self.anchor_log - log_tol) / (crossing - self.anchor_t)
-        reanchor = (residual > RATE_WINDOW * controls.tol) | (log_new > self.anchor_log)
+
+        def time_at(level: Array) -> Array:
+            return self.t + h * (log_old - level) / (log_old - log_new)
+
+        log_top = jnp.log(RATE_WINDOW * controls.tol)
+        enters = (log_old > log_top) & (log_new <= log_top)
+        rises = (log_new > log_top) | (log_new > self.anchor_log)
+        anchor_t = jnp.where(enters, time_at(log_top), jnp.where(rises, t, self.anchor_t))
+        anchor_log = jnp.where(enters, log_top, jnp.where(rises, log_new, self.anchor_log))
+        crossing = time_at(log_tol)
+        rate = (anchor_log - log_tol) / (crossing - anchor_t)
         return self._replace(
             t=t,
             residual=residual,
             target=jnp.where(residual > controls.pause, controls.pause, self.target),
             settled_at=jnp.where(above, jnp.nan, jnp.where(falls, crossing, self.settled_at)),
             rate=jnp.where(above, jnp.nan, jnp.where(falls, rate, self.rate)),
-            anchor_t=jnp.where(reanchor, t, self.anchor_t),
-            anchor_log=jnp.where(reanchor, log_new, self.anchor_log),
+            anchor_t=anchor_t,
+            anchor_log=anchor_log,
         )._judged(controls, norm)
 
     def checked_for_stall(

@@ -121,7 +121,10 @@ class LongStep5(Solver):
         for row in tableau.ROWS:
             y1 = store(_combine([1, h], [y0, _combine(row, slopes)]))
             slopes.append(store(field(y1)))
-        error = _combine([h], [_combine(tableau.ERROR, slopes)])
+        error = jax.tree.map(
+            lambda a, b: h * jnp.maximum(jnp.abs(a), jnp.abs(b)),
+            *(_combine(weights, slopes) for weights in (tableau.ERROR, tableau.BACKUP_ERROR)),
+        )
         return y1, slopes[-1], error, len(tableau.ROWS) + 1 / self.cadence
 
 

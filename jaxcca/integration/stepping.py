@@ -122,7 +122,7 @@ def _step(
     # A proportional-integral controller holds the step steady at the stability limit.
     growth = jnp.where(accept, 0.2 * last.log_error - 0.8 * log_error, -log_error)
     growth = jnp.exp(growth / solver.error_power)
-    # Where the step keeps shrinking, as in an escape, Gustafsson's predictive one avoids rejections.
+    # Where the step keeps shrinking, as in an escape, Gustafsson's prediction avoids rejections.
     trend = h / last.h * jnp.exp((last.log_error - 2 * log_error) / solver.error_power)
     growth = jnp.where(accept & (h < last.h) & (h == clock.h), jnp.minimum(growth, trend), growth)
     proposal = h * jnp.clip(0.9 * growth, 0.2, 6)

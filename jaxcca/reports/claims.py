@@ -14,7 +14,7 @@ from ..claims import audit as auditing
 from ..claims import reproduce as reproducing
 from ..claims.experiments import Result, Setting, Verdict
 from ..claims.tables import equilibrium_summary
-from ..flows import Elliptic, Flow, Logarithmic
+from ..flows import Flow
 from ..studies.tasks import environment
 from ..tables.writing import write_atomically, write_csv
 from ..vocabulary import OPTIMAL
@@ -164,16 +164,6 @@ def _record(verdict: Verdict, folder: Path | None) -> dict[str, Any]:
     }
 
 
-def _equation(flow: Flow) -> str:
-    if isinstance(flow, Logarithmic):
-        return f"Gx = Ay·Mx − Bx,  Gy = Aᵀx·My − Cy,  {flow.equation}"
-    return (
-        f"Gx = Ay − Bx·Kx,  Gy = Aᵀx − Cy·Ky,  {flow.equation}"
-        if isinstance(flow, Elliptic)
-        else flow.equation
-    )
-
-
 def _write_reproduction(
     folder: Path, found: reproducing.Reproduction, records: list[dict[str, Any]]
 ) -> None:
@@ -189,7 +179,8 @@ def _write_reproduction(
             for name in (check.flow, check.options.get("other"))
             if name
         )
-        equations = {name: _equation(found.setting.flows[name]) for name in names}
+        flows = {name: found.setting.flows[name] for name in names}
+        equations = {k: ", ".join(filter(None, (f.form, f.equation))) for k, f in flows.items()}
         claims.append(
             (claim, equations, [record for record in records if record["id"] == claim.id])
         )

@@ -20,7 +20,7 @@ def number(value: Any) -> str:
     return f"{value:,}" if type(value) in (int, np.int64) else str(value)
 
 
-def png(figure: Figure) -> bytes:
+def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=110, pil_kwargs={"compress_level": 2})
     return buffer.getvalue()
@@ -30,7 +30,7 @@ def save_figures(folder: Path, figures: Mapping[str, Figure]) -> dict[str, str]:
     """Write each figure under figures/, and return its image as a data address."""
     addresses = {}
     for name, figure in figures.items():
-        image = png(figure)
+        image = _png(figure)
         write_atomically(folder / "figures" / f"{name}.png", image)
         addresses[name] = "data:image/png;base64," + base64.b64encode(image).decode()
     return addresses

@@ -30,7 +30,7 @@ def study_figures(results: Results) -> Iterator[Captioned]:
     """Each figure that the results so far allow, with its name and caption."""
     table = results.summary[results.summary["verdict"].ne("") | results.summary["starts"].gt(0)]
     axes = [key for key, options in results.config.axes.items() if len(options) > 1]
-    names = table[axes or ["flow", "metric"]].apply(cell_name, axis=1) if len(table) else ""
+    names = table[axes or ["flow", "metric"]].apply(_cell_name, axis=1) if len(table) else ""
     table = table.assign(
         name=names,
         optimal=table[list(OPTIMAL)].sum(axis=1) / table["starts"],
@@ -81,7 +81,7 @@ def study_figures(results: Results) -> Iterator[Captioned]:
             yield name, caption, figure
 
 
-def cell_name(keys: pd.Series) -> str:
+def _cell_name(keys: pd.Series) -> str:
     return ", ".join(
         str(value)
         if key in ("flow", "metric")

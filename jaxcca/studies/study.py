@@ -9,7 +9,6 @@ from types import ModuleType
 import numpy as np
 
 from .. import checks
-from ..catalogue import find_flow
 from ..checks import InputError
 from ..ensemble import Runs, survey
 from ..flows import Flow
@@ -17,6 +16,7 @@ from ..moments import Moments
 from ..problems import Problem, check_problem_size, planted
 from ..starts import sample
 from ..tables.views import read_arrays, read_views
+from ..user_rules import find_flow
 from .config import KEYS, Cell, Config, ProblemConfig
 
 _PLANTED_KEYS = ("p", "problem.correlations", "problem.n", "problem.m")
@@ -47,9 +47,8 @@ class Study:
                 files = filter(None, (cell.problem.file, cell.problem.y_file))
                 digests |= {file: _digest(file) for file in files}
         flows = {name: flow for name, (flow, _) in found.items()}
-        return cls(config, flows, data, digests, _largest_start(config, data)), list(
-            modules.values()
-        )
+        study = cls(config, flows, data, digests, _largest_start(config, data))
+        return study, list(modules.values())
 
     def flow(self, cell: Cell) -> Flow:
         flow = self.flows[cell.flow]

@@ -1,1 +1,1 @@
-"""Reading two views of data from users' files."""
+"""Reading users' tables, and writing results safely."""
