@@ -21,7 +21,8 @@ _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_multi_thread_eigen": False,  # each core already has a block of its own
     # Some versions of XLA drop algebra.store's barriers before fusion, at 50 times the cost.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The second pass sends a tiny loop to an emitter that cannot scatter.
+    "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
 }
 _worker = threading.local()
 

@@ -148,6 +148,12 @@ def test_the_census_is_confirmed_by_integration_and_samples_when_large(problem):
     assert (len(sampled), sampled["modes"][0]) == (20, (0, 1, 2))
 
 
+def test_a_census_samples_from_more_choices_than_memory_holds():
+    problem = jc.planted(np.linspace(0.9, 0.1, 40), condition=3)
+    table = jc.census(jc.flow("eq16", "riemannian"), problem, 9, limit=3)
+    assert list(table["verdict"]) == ["stable", "unstable", "unstable"]
+
+
 def test_rounding_alone_rescues_a_dependent_column():
     rows = {row["start"]: row for row in rank_study(jc.flow("eq11", "riemannian"), Setting())}
     assert all(row["keeps_rank"] for row in rows.values())

@@ -60,6 +60,16 @@ def test_own_solvers_have_their_order(solver, order):
     assert np.log2(coarse / fine) > order - 0.3
 
 
+def test_no_unstable_explicit_step_looks_accurate():
+    z, solver = np.linspace(-40, -9.3, 30_000), LongStep5()
+    with jax.enable_x64(True):
+        h = jax.numpy.ones(len(z))
+        memory = solver.prepare(lambda y: z * y, h, h)
+        end, _, error, _ = solver.attempt(lambda y: z * y, h, h, memory)
+        assert (np.abs(end) > 1).all()
+        assert np.abs(error / (end - 1)).min() > 0.03
+
+
 def test_riemannian_eq19_relaxes_exactly_as_exp_minus_2t(problem, start):
     path = jc.integrate(jc.flow("eq19", "riemannian"), problem, *start, ts=TS)
     excess = path.x.swapaxes(1, 2) @ problem.B @ path.x - np.eye(3)

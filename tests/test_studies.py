@@ -259,6 +259,19 @@ def test_a_failed_cell_spares_the_others_and_is_retried_alone(config, tmp_path, 
     assert_frame_equal(jc.load(tmp_path).starts, expected)
 
 
+def test_a_rule_is_read_from_its_own_folder_as_it_is_now(tmp_path):
+    study = 'flow = "mine:rule"\nmetric = "riemannian"\nmode = "linearize"\np = 1\n'
+    study += "[problem]\ncorrelations = [0.9, 0.7]"
+    rule = "def rule(P, x, y):\n    S = x.T @ P.A @ y\n"
+    rule += "    return {0} * (P.A @ y - P.B @ x @ S), {0} * (P.A.T @ x - P.C @ y @ S)\n"
+    for folder, speed in ((tmp_path / "a", 1), (tmp_path / "a", 2), (tmp_path / "b", 3)):
+        folder.mkdir(exist_ok=True)
+        (folder / "study.toml").write_text(study)
+        (folder / "mine.py").write_text(rule.format(speed))
+        summary = jc.run(folder / "study.toml", tmp_path / str(speed)).summary
+        assert summary["rate_predicted"][0] == pytest.approx(0.2 * speed)
+
+
 def test_a_dry_run_writes_nothing(config, tmp_path):
     result = CliRunner().invoke(
         app, ["run", str(config), "--dry-run", "--out", str(tmp_path / "out")]

@@ -1,5 +1,6 @@
 import dataclasses
 
+import diffrax
 import jax
 import numpy as np
 import pytest
@@ -210,6 +211,49 @@ def test_stiff_problems_settle_and_match_scipy(metric, condition, gap):
     )
     assert reference.distance(problem, runs.x[0], runs.y[0], expected.x, expected.y) < 1e-4
     assert runs.time[0] == pytest.approx(expected.time, rel=0.03)
+
+
+def test_a_larger_stiff_problem_matches_scipy():
+    rho = np.append([0.9, 0.7, 0.5], np.linspace(0.3, 0.1, 17))
+    problem = jc.planted(rho, n=25, condition=1e4)
+    x0, y0 = jc.sample(problem, 3, 4)
+    runs = jc.survey(jc.flow("eq11"), problem, x0, y0)
+    assert runs.steps.max() < 4000
+    options = {"t_max": 1e9, "method": "LSODA", "rtol": 1e-8}
+    assert_matches_scipy("eq11", "euclidean", problem, x0, y0, runs, [0], **options)
+
+
+def test_a_small_budget_brings_in_the_stiff_solvers_early():
+    problem = jc.planted([0.9, 0.7, 0.5, 0.3, 0.1], n=6, condition=1e5)
+    runs = jc.survey(jc.flow("eq11"), problem, *jc.sample(problem, 3, 8), max_steps=1000)
+    assert (runs.outcome == "subspace").all()
+
+
+def test_implicit_steps_do_not_damp_a_growing_oscillation():
+    # On its way out, this run meets eigenvalues near 1 ± 300i, and spirals into a singularity.
+    problem = jc.planted([0.9, 0.7, 0.5, 0.35, 0.05], n=6, condition=10)
+    flow, (x0, y0) = jc.flow("eq20"), jc.sample(problem, 3, 1, "anywhere", scale=2, first=45)
+    with pytest.warns(RuntimeWarning, match="singular"):
+        path = jc.integrate(flow, problem, x0[0], y0[0], [0, 120, 140], solver=diffrax.Tsit5())
+    assert np.isfinite(path.x[1]).all()
+    runs = jc.survey(flow, problem, x0, y0)
+    assert runs.outcome[0] == "singular"
+    assert 120 < runs.end_time[0] < 140
+
+
+@pytest.mark.parametrize("name", ["eq16", "ey", "eigengame"])
+def test_every_time_and_rate_is_that_of_a_tight_tolerance(name, problem):
+    flow, starts = jc.flow(name, "riemannian"), jc.sample(problem, 3, 3000, "anywhere", scale=2)
+    usual, tight = (jc.survey(flow, problem, *starts, rtol=rtol) for rtol in (1e-5, 1e-9))
+    assert_array_equal(usual.outcome, tight.outcome)
+    assert_allclose(usual.time, tight.time, rtol=3e-3)
+    assert_allclose(usual.rate, tight.rate, rtol=2e-2)
+
+
+def test_an_escape_wastes_few_steps(problem):
+    x0, y0 = jc.sample(problem, 3, 64)
+    runs = jc.survey(EQ16, problem, 3 * x0, -3 * y0)
+    assert np.median(runs.steps[runs.outcome == "diverged"]) < 130
 
 
 def test_tiny_correlations_are_not_mistaken_for_arrival(problem):
