@@ -1,5 +1,7 @@
 """Start-up, linearisation and the other public functions: python experiments/functions.py"""
 
+import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -16,6 +18,14 @@ from timing import best_time, in_fresh_process, machine, seconds, standard_probl
 import jaxcca as jc
 
 EQ16 = jc.flow("eq16", "riemannian")
+
+
+def ordered_ey(problem: jc.Problem, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    K = jnp.triu(x.T @ (problem.B @ x) + y.T @ (problem.C @ y))
+    return problem.A @ y - problem.B @ x @ K, problem.A.T @ x - problem.C @ y @ K
+
+
+CUSTOM = jc.custom(ordered_ey, "riemannian")
 
 
 def start_up() -> None:
@@ -75,6 +85,18 @@ def spectra() -> None:
         print(f"Verdict at (1024, 768, 16), {flow.metric}: {elapsed:.1f} s, {found['one']}")
 
 
+def step_costs(n: int, m: int, p: int, count: int) -> dict[str, float]:
+    """The time of one step of each flow, over that of eq16; the greater of the two metrics."""
+    problem = standard_problem(n, m, p)
+    starts, costs = jc.sample(problem, p, count), {}
+    for name, metric in itertools.product(jc.FLOWS, ("riemannian", "euclidean")):
+        job = functools.partial(jc.survey, jc.flow(name, metric), problem, *starts, progress=False)
+        steps = job().steps.sum()
+        costs[name, metric] = best_time(job) / steps
+    table = pd.Series(costs).unstack()
+    return (table / table.loc["eq16"]).max(axis=1).round(2).to_dict()
+
+
 def others(n: int, m: int, p: int, count: int) -> dict[str, float]:
     problem = standard_problem(n, m, p)
     x, y = jc.sample(problem, p, count)
@@ -95,7 +117,7 @@ def others(n: int, m: int, p: int, count: int) -> dict[str, float]:
             "in_omega1": lambda: jc.in_omega1(problem, x, y),
             "integrate, one start": lambda: jc.integrate(EQ16, problem, x[0], y[0], ts),
             "snapshots, 20 times": lambda: jc.snapshots(EQ16, problem, x, y, ts),
-            "survey of the rule ey": lambda: jc.survey(jc.flow("ey", "riemannian"), problem, x, y),
+            "survey of a custom rule": lambda: jc.survey(CUSTOM, problem, x, y),
             "learn, 100 steps": lambda: jc.learn(
                 EQ16, problem, x, y, steps=100, learning_rates=0.1
             ),
@@ -112,6 +134,7 @@ if __name__ == "__main__":
     print(machine())
     start_up()
     spectra()
+    print("Cost of a step:", step_costs(6, 5, 3, 8192))
     sizes = {"(6, 5, 3) × 4,096": (6, 5, 3, 4096), "(76, 64, 4) × 256": (76, 64, 4, 256)}
     print(
         "Warm, in ms:",

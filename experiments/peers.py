@@ -97,10 +97,8 @@ def in_threads(solve: Solve, size: int, threads: int = CORES) -> Solve:
 
 def jaxcca(job: Job, dtype: str = "float64") -> Solve:
     def solve(x: np.ndarray, y: np.ndarray) -> Any:
-        runs = jc.survey(
-            jc.flow(job.flow, job.metric), job.problem, x, y, dtype=dtype, progress=False
-        )
-        solve.steps = runs.steps.mean()
+        flow = jc.flow(job.flow, job.metric)
+        solve.runs = runs = jc.survey(flow, job.problem, x, y, dtype=dtype, progress=False)
         return runs.x, runs.y, runs.time
 
     return solve
@@ -200,6 +198,7 @@ def heyoka(job: Job, tol: float, *, compact: bool) -> Solve:
     """
     import heyoka as hy
 
+    hy.llvm_state.set_diskcache_enabled(False)  # or a first call would not be cold
     (n, m), p = job.problem.A.shape, job.p
 
     def is_number(a: Any, value: float) -> bool:

@@ -25,7 +25,8 @@ from timing import best_time, machine, peak_megabytes, standard_problem
 
 import jaxcca as jc
 
-PEERS = ("jaxcca", "scipy", "diffrax", "heyoka")
+PEERS = ("jaxcca", "scipy", "diffrax", "heyoka", "heyoka-compact")
+COMPILE_LIMIT = 60  # seconds, for a mode of heyoka
 
 
 class Case(NamedTuple):
@@ -41,7 +42,9 @@ class Case(NamedTuple):
     def name(self) -> str:
         notes = [f"condition {self.condition:g}"] * (self.condition != 10)
         notes += [f"gap {self.gap}"] * bool(self.gap) + ["half diverge"] * self.diverging
-        return ", ".join([f"{self.flow} {self.metric} {self.shape} × {self.count}", *notes])
+        return ", ".join(
+            [f"{self.flow} {self.metric[0].upper()} {self.shape} × {self.count}", *notes]
+        )
 
     @property
     def size(self) -> int:
@@ -51,9 +54,28 @@ class Case(NamedTuple):
     def stiff(self) -> bool:
         return self.condition >= 1e3 or bool(self.gap)
 
+    def starts_for(self, peer: str) -> int:
+        """How many a peer takes. Zero is where heyoka would need many minutes."""
+        slow = self.stiff or self.size > 500
+        if peer == "scipy":
+            return 1 if self.size > 10_000 else 4 if slow else 16
+        if peer == "diffrax":
+            return 16 if self.stiff or self.size > 1000 else 512
+        sizes = range(100, 1000) if peer == "heyoka-compact" else range(250)
+        if self.size not in sizes or self.condition > 1e3 or not importlib.util.find_spec("heyoka"):
+            return 0
+        return 32 if slow else 512 if self.size > 100 else 8192
+
 
 SMALL, MEDIUM = (6, 5, 3), (32, 24, 4)
-COUNTS = {(3, 3, 2): 16384, SMALL: 16384, MEDIUM: 2048, (256, 192, 8): 16, (1024, 768, 16): 2}
+COUNTS = {
+    (3, 3, 2): 16384,
+    SMALL: 16384,
+    MEDIUM: 2048,
+    (76, 64, 4): 256,
+    (256, 192, 8): 16,
+    (1024, 768, 16): 2,
+}
 METRICS = ("riemannian", "euclidean")
 CASES = [
     *(Case("eq16", metric, shape, count) for shape, count in COUNTS.items() for metric in METRICS),
@@ -68,6 +90,7 @@ CASES = [
         if name != "eq16"
         for metric in METRICS
     ),
+    *(Case(name, metric, (15, 11, 3), 2048) for name in ("eq3", "eq24") for metric in METRICS),
 ]
 
 
@@ -87,19 +110,12 @@ def measure(case: Case, peer: str, scratch: Path) -> dict[str, Any]:
         job = peers.Job(case.flow, case.metric, problem, p, case.stiff, 0, np.empty(0), np.empty(0))
     else:
         job, x, y = pickle.loads((scratch / "job").read_bytes())
-        slow = case.stiff or case.size > 1000
-        count = {
-            "scipy": 4 if slow else 16,
-            "diffrax": 16 if slow else 512,
-            "heyoka": 32 if slow else 512 if case.size > 100 else 8192,
-        }[peer]
-        count = min(count, 1 if peer == "scipy" and case.size > 10_000 else count)
-        x, y = x[:count], y[:count]
+        x, y = x[: case.starts_for(peer)], y[: case.starts_for(peer)]
 
     begun = time.perf_counter()
-    if peer == "heyoka":  # beyond this size its faster mode takes minutes to compile
+    if peer.startswith("heyoka"):
         ordered = jc.flow(case.flow).theory.rotations == "none"
-        solve = peers.heyoka(job, 1e-4 if ordered else 1e-5, compact=case.size > 100)
+        solve = peers.heyoka(job, 1e-4 if ordered else 1e-5, compact=peer == "heyoka-compact")
     else:
         solve = getattr(peers, peer)(job)
     found = solve(x, y)
@@ -108,17 +124,16 @@ def measure(case: Case, peer: str, scratch: Path) -> dict[str, Any]:
     credit = min(peers.CORES, case.count) if peer == "scipy" else 1
     row |= {"µs": warm / len(x) / credit * 1e6, "MB": peak_megabytes()}
     checked = [part[:4] for part in found]
-    if peer == "heyoka":
+    if peer.startswith("heyoka"):
         solve.told = True
         row["told µs"] = best_time(lambda: solve(x, y)) / len(x) * 1e6
         checked = [part[:4] for part in solve(x, y)]
     if peer == "jaxcca":
-        row |= {"steps": solve.steps, "settled": np.isfinite(found[2]).mean()}
+        row |= {"steps": solve.runs.steps.mean(), "settled": np.isfinite(found[2]).mean()}
         if case.count == COUNTS.get(case.shape):
             single = peers.jaxcca(job, "float32")
-            row["float32 agrees"] = bool(
-                (np.isfinite(single(x, y)[2]) == np.isfinite(found[2])).all()
-            )
+            single(x, y)
+            row["float32 agrees"] = bool((single.runs.outcome == solve.runs.outcome).all())
             row["float32 µs"] = best_time(lambda: single(x, y)) / len(x) * 1e6
         flow, x, y = jc.flow(case.flow, case.metric), x[:8192], y[:8192]
         runs = jc.survey(flow, job.problem, x, y, progress=False)
@@ -167,12 +182,7 @@ def errors(scratch: Path, peer: str) -> dict[str, Any]:
 def run_case(case: Case, limit: float) -> list[dict[str, Any]]:
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for peer in PEERS:
-            # heyoka is explicit, and unrolls each product: past these cases it takes minutes.
-            if peer == "heyoka" and (
-                not importlib.util.find_spec(peer) or case.size > 1000 or case.condition > 1e3
-            ):
-                continue
+        for peer in filter(lambda peer: peer == "jaxcca" or case.starts_for(peer), PEERS):
             command = [sys.executable, __file__, "--child", str(CASES.index(case)), peer, scratch]
             try:
                 output = subprocess.run(
@@ -184,7 +194,31 @@ def run_case(case: Case, limit: float) -> list[dict[str, Any]]:
                 rows.append({"case": case.name, "peer": peer} | json.loads(output))
         if not Path(scratch, "reference").exists():
             return []
-        return [row | errors(Path(scratch), row["peer"]) for row in rows]
+        rows = [row | errors(Path(scratch), row["peer"]) for row in rows]
+    modes = [row for row in rows if row["peer"].startswith("heyoka")]
+    allowed = sorted((r for r in modes if r["cold s"] <= COMPILE_LIMIT), key=lambda r: r["µs"])
+    best = [row | {"peer": "heyoka", "mode": row["peer"]} for row in allowed[:1]]
+    return [row for row in rows if row not in modes] + best
+
+
+def markdown(table: pd.DataFrame) -> str:
+    """The table of docs/speed.md."""
+
+    def rounded(value: float) -> str:
+        return "" if np.isnan(value) else f"{float(f'{value:.3g}'):,.{int(value < 100)}f}"
+
+    lines = ["| Case | jaxcca | diffrax | heyoka | told | SciPy | Cold, s | Peak, MB |"]
+    lines.append("|---" + "|--:" * 7 + "|")
+    for case, rows in table.groupby("case", sort=False):
+        found = rows.set_index("peer").reindex(["jaxcca", "diffrax", "heyoka", "scipy"])
+        warm = [rounded(t) + " †" * (ok is False) for t, ok in found[["µs", "accurate"]].values]
+        told = rounded(found.get("told µs", found["µs"] * np.nan)["heyoka"])
+        cold, peak = (
+            " / ".join("–" if np.isnan(v) else f"{v:.{digits}f}" for v in found[column][:3])
+            for column, digits in (("cold s", 1), ("MB", 0))
+        )
+        lines.append(f"| {' | '.join([case, *warm[:3], told, warm[3], cold, peak])} |")
+    return "\n".join(lines) + "\n"
 
 
 def report(table: pd.DataFrame, out: Path) -> None:
@@ -197,12 +231,12 @@ def report(table: pd.DataFrame, out: Path) -> None:
         else np.nan
     )
     ratios = times.drop(columns="jaxcca").div(times["jaxcca"], axis=0)
-    print(machine(), times.to_string(float_format="{:,.1f}".format), sep="\n")
-    print(
-        "Geometric mean of peer time over jaxcca's:",
-        np.exp(np.log(ratios).mean()).round(2).to_dict(),
-    )
-    print("Missed the accuracy:", table[~table["accurate"]][["case", "peer"]].to_numpy().tolist())
+    (out / "speed.md").write_text(markdown(table), encoding="utf-8")
+    print(machine(), markdown(table), sep="\n")
+    accurate = table[table["accurate"]].pivot_table("µs", "case", "peer")
+    gains = np.log(accurate.div(accurate["jaxcca"], axis=0))
+    print("Each peer's time over jaxcca's, where both are accurate:")
+    print(np.exp(gains.agg(["min", "mean", "max"])).rename({"mean": "geometric mean"}).round(2))
     figure = Figure((9, 1.5 + 0.2 * len(times)), layout="constrained")
     axes = figure.subplots()
     for marker, (peer, ratio) in zip("so^v", ratios.items(), strict=False):
@@ -219,7 +253,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the cases whose names hold this text")
     parser.add_argument("--out", type=Path, default=Path("results/speed"))
-    parser.add_argument("--limit", type=float, default=150, help="seconds for one peer on one case")
+    parser.add_argument("--limit", type=float, default=120, help="seconds for one peer on one case")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:

@@ -21,7 +21,7 @@ _CPU_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_multi_thread_eigen": False,  # each core already has a block of its own
     # Some versions of XLA drop algebra.store's barriers before fusion, at 50 times the cost.
-    # The second pass sends a tiny loop to an emitter that cannot scatter.
+    # The second pass sends a tiny loop to an emitter that fails on those barriers.
     "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
 }
 _worker = threading.local()
