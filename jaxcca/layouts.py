@@ -38,6 +38,13 @@ class Layout(NamedTuple):
         return jnp.moveaxis(block, -1, 0) if self.lanes > 1 else block[None]
 
 
+class _Line(NamedTuple):
+    queue: tuple[Array, Array]  # packed rows, and their numbers
+    head: Any
+    tail: Any
+    ends: Any
+
+
 def layout_on(platform: str, size: int) -> Layout:
     """The layout for starts of `size` numbers each."""
     if platform != "cpu":
@@ -70,51 +77,53 @@ def loop_in_blocks(
     begin: Callable[[Any], Any],
     is_busy: Callable[[Any], Array],
     body: Callable[[Any], Any],
+    finish: Callable[[Any], Any],
     layout: Layout,
     rows: Any,
     count: Any,
 ) -> Any:
-    """For each of the first `count` rows: `begin`, and then `body` for as long as it is busy.
+    """For each of the first `count` rows: `begin`, `body` for as long as it is busy, and `finish`.
 
-    Once half of a block's lanes are idle, the rest are put aside to fill blocks again.
-    `body` also runs on idle lanes. All that it carries must be of one dtype.
+    Rows wait in a circular queue. Once half of a block's lanes are idle, the rest go back
+    to its end, to fill blocks again. `body` also runs on idle lanes, and all that it
+    carries must be of one dtype. `finish` gives back the shapes that `begin` took.
     """
     lane_axis = (layout.lanes,) if layout.lanes > 1 else ()
-    forms = []  # what `begin` returns for one start, noted while it is traced
+    forms = []  # what is packed for one start, noted while it is traced
 
     def pack(block: Any) -> Array:
         forms.append(jax.tree.map(lambda a: np.empty(a.shape[: a.ndim - len(lane_axis)]), block))
         return jnp.concatenate([a.reshape(-1, *lane_axis) for a in jax.tree.leaves(block)])
 
-    def unpack(packed: Array, axis: int) -> Any:
+    def unpack(packed: Array) -> Any:
         leaves, structure = jax.tree.flatten(forms[0])
-        parts = jnp.split(packed, np.cumsum([a.size for a in leaves[:-1]]), axis)
-        return jax.tree.unflatten(
-            structure,
-            (
-                part.reshape(*part.shape[:axis], *leaf.shape, *part.shape[axis + 1 :])
-                for part, leaf in zip(parts, leaves, strict=True)
-            ),
-        )
+        parts = jnp.split(packed, np.cumsum([leaf.size for leaf in leaves[:-1]]))
+        shaped = (a.reshape(leaf.shape + lane_axis) for a, leaf in zip(parts, leaves, strict=True))
+        return jax.tree.unflatten(structure, shaped)
 
-    def visit(queue: Array, enough: Array, index: Array, pool: tuple[Array, Array]) -> Any:
-        chosen = jax.lax.dynamic_slice_in_dim(queue, index * layout.lanes, layout.lanes)
-        packed, busy = (a.at[chosen] for a in pool)
-        block = unpack(layout.to_lanes(packed.get(mode="promise_in_bounds")), 0)
-        real = layout.to_lanes(chosen < count)
-        block = jax.lax.while_loop(lambda b: (is_busy(b) & real).sum() > enough, body, block)
-        return tuple(
-            place.set(layout.to_rows(value), unique_indices=True, mode="promise_in_bounds")
-            for place, value in ((packed, pack(block)), (busy, is_busy(block) & real))
-        )
-
-    def regroup(pool: tuple[Array, Array]) -> Any:
-        waiting = pool[1].sum()
-        queue = jnp.sort(jnp.where(pool[1], 0, len(numbers)) + numbers, stable=False) % len(numbers)
+    def visit(line: _Line) -> _Line:
+        first, waiting = line.head % layout.capacity, line.tail - line.head
+        packed, origins = (jax.lax.dynamic_slice_in_dim(a, first, layout.lanes) for a in line.queue)
+        real = jnp.arange(layout.lanes) < waiting
         enough = jnp.where(waiting > layout.lanes, layout.lanes // 2, 0)
-        visits = -(-waiting // layout.lanes)
-        return jax.lax.fori_loop(0, visits, functools.partial(visit, queue, enough), pool)
 
-    numbers = jnp.arange(layout.capacity, dtype=jnp.int32)
-    pool = map_blocks(lambda block: pack(begin(block)), layout, rows, count), numbers < count
-    return unpack(jax.lax.while_loop(lambda pool: pool[1].any(), regroup, pool)[0], 1)
+        def busy(block: Any) -> Array:
+            return layout.to_rows(is_busy(block)) & real
+
+        block = unpack(layout.to_lanes(packed))
+        block = jax.lax.while_loop(lambda block: busy(block).sum() > enough, body, block)
+        again = busy(block)
+        places = (line.tail + jnp.cumsum(again) - 1) % layout.capacity
+
+        def put(chosen: Array, index: Array, whole: Array, part: Array) -> Array:
+            return whole.at[jnp.where(chosen, index, layout.capacity)].set(part, mode="drop")
+
+        requeued = layout.to_rows(pack(block)), origins
+        queue = jax.tree.map(functools.partial(put, again, places), line.queue, requeued)
+        finished = jax.tree.map(layout.to_rows, finish(block))
+        ends = jax.tree.map(functools.partial(put, real & ~again, origins), line.ends, finished)
+        return _Line(queue, line.head + layout.lanes, line.tail + again.sum(), ends)
+
+    packed = map_blocks(lambda block: pack(begin(block)), layout, rows, count)
+    line = _Line((packed, jnp.arange(layout.capacity)), 0 * count, count, rows)
+    return jax.lax.while_loop(lambda line: line.head < line.tail, visit, line).ends

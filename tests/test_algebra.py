@@ -24,7 +24,8 @@ def collatz(layout, shared, rows, count):
         n, steps = run
         return algebra.select(n > 1, (jax.numpy.where(n % 2, 3 * n + 1, n / 2), steps + 1), run)
 
-    return loop_in_blocks(lambda n: (n, 0 * n), lambda run: run[0] > 1, step, layout, rows, count)
+    parts = lambda n: (n, 0 * n), lambda run: run[0] > 1, step, lambda run: run[1]
+    return loop_in_blocks(*parts, layout, rows, count)
 
 
 @pytest.mark.parametrize("layout", [Layout(1, 3), Layout(8, 1), Layout(8, 5)])
@@ -32,5 +33,5 @@ def test_regrouping_leaves_each_row_its_own_result(layout):
     def length(n):
         return 0 if n == 1 else 1 + length(3 * n + 1 if n % 2 else n // 2)
 
-    _, steps = run_kernel(collatz, (), layout, None, np.arange(1.0, 100))
+    steps = run_kernel(collatz, (), layout, None, np.arange(1.0, 100))
     assert_array_equal(steps, [length(n) for n in range(1, 100)])

@@ -45,8 +45,8 @@ class Batch:
             check_cancelled()
             solver, layout, steps = self.choice.solvers[index]
             self.clock.h[chosen] = self.choice.first_step(index, chosen, self.clock.h[chosen])
-            before = self.x[chosen], self.y[chosen], self.table[chosen]
-            self._advance(chosen, solver, layout, controls._replace(round_steps=steps), np.float64)
+            limited = controls._replace(round_steps=steps)
+            before = self._advance(chosen, solver, layout, limited, np.float64)
             if isinstance(solver, Rodas4):
                 self._undo_false_damping(chosen, *before)
             clocks = Clock(*before[2].T), Clock(*self.table[chosen].T)
@@ -74,14 +74,16 @@ class Batch:
 
     def _advance(
         self, rows: np.ndarray, solver: Solver, layout: Layout, controls: Controls, dtype: type
-    ) -> None:
-        shared, block = jax.tree.map(
-            lambda a: np.asarray(a, dtype),
-            ((self.chart.frame, controls), ((self.x[rows], self.y[rows]), self.table[rows])),
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return x, y and the table of these runs as they were."""
+        x, y, table = (whole.take(rows, axis=0) for whole in (self.x, self.y, self.table))
+        given = jax.tree.map(
+            lambda a: np.asarray(a, dtype), ((self.chart.frame, controls), ((x, y), table))
         )
         (self.x[rows], self.y[rows]), self.table[rows] = run_kernel(
-            advance, (self.flow, solver), layout, shared, block
+            advance, (self.flow, solver), layout, *given
         )
+        return x, y, table
 
 
 def _check_range(squares: list[np.ndarray], starts: tuple[np.ndarray, np.ndarray]) -> None:

@@ -40,6 +40,9 @@ class _Run(NamedTuple):
         rows = [*self.rows[0], *self.rows[1]]
         return Clock(*rows[: len(Clock._fields)]), _Steering(*rows[len(Clock._fields) :])
 
+    def ends(self) -> tuple[State, Array]:
+        return self.state, jnp.concatenate(self.rows)[: len(Clock._fields)]
+
     def busy(self) -> Array:
         clock = self.dials()[0]
         return (clock.status == Status.RUNNING) & (clock.steps < self.last_step)
@@ -63,8 +66,7 @@ def advance(
         return jax.lax.fori_loop(0, solver.cadence, lambda _, run: step(run), run)
 
     begin = functools.partial(_begin, flow, solver, frame, controls, field)
-    runs = loop_in_blocks(begin, _Run.busy, stretch, layout, rows, count)
-    return runs.state, jnp.concatenate(runs.rows, axis=1)[:, : len(Clock._fields)]
+    return loop_in_blocks(begin, _Run.busy, stretch, _Run.ends, layout, rows, count)
 
 
 def _rows(clock: Clock, steering: _Steering) -> tuple[Array, Array]:
