@@ -5,7 +5,7 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from .layouts import Layout, layout_on, map_blocks
 from .precision import float64
+from .progress import progress_bar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -138,3 +139,25 @@ def in_parallel(
     finally:
         cancelled.set()
         pool.shutdown(cancel_futures=True)
+
+
+def in_chunks(
+    work: Callable[..., Sequence[np.ndarray]],
+    arrays: Sequence[np.ndarray],
+    layout: Layout,
+    label: str | None = None,
+) -> list[np.ndarray]:
+    """Share the arrays' rows among the workers, and join the results. Working memory is bounded."""
+    count, workers = len(arrays[0]), worker_count()
+    chunks = workers * -(-count // (workers * layout.chunk))
+    size = layout.lanes * -(-count // (chunks * layout.lanes))
+    parts = [slice(first, first + size) for first in range(0, count, size)]
+    joined: list[np.ndarray] = []
+    with progress_bar(label if len(parts) > 1 else None, count) as advance:
+        results = in_parallel(lambda part: work(*(array[part] for array in arrays)), parts)
+        for found, part in zip(results, parts, strict=True):
+            joined = joined or [np.empty((count, *a.shape[1:]), a.dtype) for a in found]
+            for whole, piece in zip(joined, found, strict=True):
+                whole[part] = piece
+            advance(len(found[0]))
+    return joined

@@ -1,13 +1,12 @@
 """Many starts in one pass: where each ends (`survey`), or where each is on the way."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import checks
-from .blocks import in_parallel, layout_for, worker_count
+from .blocks import in_chunks, layout_for
 from .checks import InputError
 from .flows import Flow, check_flow, checked_states
 from .frames import chart_of
@@ -15,7 +14,6 @@ from .integration.batch import Batch
 from .integration.clock import Controls, Status
 from .integration.trajectory import checked_times
 from .problems import Problem
-from .progress import progress_bar
 from .settling import Ends, optimum_attracts, settle
 from .statistics import wilson
 from .vocabulary import OPTIMAL, OUTCOMES
@@ -127,7 +125,8 @@ def survey(
     def work(x: np.ndarray, y: np.ndarray) -> Ends:
         return settle(flow, problem, x, y, controls, float32)
 
-    code, *rest = _in_chunks(work, x0, y0, f"{flow.name}, {flow.metric}" if progress else None)
+    label = f"{flow.name}, {flow.metric}" if progress else None
+    code, *rest = in_chunks(work, (x0, y0), layout_for(x0[0].size + y0[0].size), label)
     return Runs(flow, np.array(OUTCOMES)[code], *rest)
 
 
@@ -167,7 +166,7 @@ def snapshots(
         batch.clock.status[alive] = Status.RUNNING
         return xs, ys, residuals, reasons[batch.clock.status.astype(int)]
 
-    *histories, stopped = _in_chunks(work, x0, y0, None)
+    *histories, stopped = in_chunks(work, (x0, y0), layout_for(x0[0].size + y0[0].size))
     xs, ys, residuals = (history.swapaxes(0, 1) for history in histories)
     return Snapshots(ts, xs, ys, residuals, stopped)
 
@@ -188,25 +187,3 @@ def _checked_starts(
     if x0.ndim > 3 or x0.size == 0:
         raise InputError(f"x0 must have shape (count, n, p) with count ≥ 1; got {x0.shape}")
     return x0.reshape(-1, *x0.shape[-2:]), y0.reshape(-1, *y0.shape[-2:])
-
-
-def _in_chunks(
-    work: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, ...]],
-    x0: np.ndarray,
-    y0: np.ndarray,
-    label: str | None,
-) -> list[np.ndarray]:
-    """Share the starts among the workers, and join their arrays. Working memory is bounded."""
-    layout, count, workers = layout_for(x0[0].size + y0[0].size), len(x0), worker_count()
-    chunks = workers * -(-count // (workers * layout.chunk))
-    size = layout.lanes * -(-count // (chunks * layout.lanes))
-    parts = [slice(first, first + size) for first in range(0, count, size)]
-    joined: list[np.ndarray] = []
-    with progress_bar(label if len(parts) > 1 else None, count) as advance:
-        results = in_parallel(lambda part: work(x0[part], y0[part]), parts)
-        for found, part in zip(results, parts, strict=True):
-            joined = joined or [np.empty((count, *a.shape[1:]), a.dtype) for a in found]
-            for whole, piece in zip(joined, found, strict=True):
-                whole[part] = piece
-            advance(len(found[0]))
-    return joined

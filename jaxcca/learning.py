@@ -1,31 +1,37 @@
 """Flows in discrete time: update rules under any optax optimiser."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.linalg
 from jax import Array
 
 from . import checks, precision
-from .algebra import norm_of, select
+from .algebra import norm_of, select, store
+from .blocks import in_chunks, layout_for, run_blocks, worker_count
 from .checks import InputError
-from .flows import Flow, Logarithmic, State, check_flow, checked_states, velocity
+from .flows import Custom, Flow, Logarithmic, State, check_flow, checked_states
+from .frames import Dense, apply
 from .integration.clock import ESCAPE
+from .layouts import Layout
 from .measures import span_correlations
 from .minibatch import estimate_rule
 from .moments import paired_rows
 from .problems import Problem
-from .vectorize import vmap
+from .vectorize import lane_by_lane
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 # The weight of the newest batch in the running estimate of S that a logarithmic flow inverts.
 _S_WEIGHT = 0.1
 _RECORDS = 20
+_GENERATOR = "threefry2x32"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +66,7 @@ def learn(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> Learning:
-    """Iterate the flow from every start at every learning rate, in one `vmap`.
+    """Iterate the flow from every start at every learning rate, on all cores or all GPUs.
 
     `source` is a Problem, for exact updates, or rows `(X, Y)`, which are standardised as
     `Problem.from_data` does. With rows, each step draws `batch_size` of them at random,
@@ -83,15 +89,24 @@ def learn(
         source, batch_size = _standardized(*source), checks.whole_number(batch_size, "batch_size")
         x0, y0 = checks.real_array(x0, "x0"), checks.real_array(y0, "y0")
         checks.state_shapes(x0.shape, y0.shape, source[0].shape[1], source[1].shape[1])
-    starts = x0.reshape(-1, *x0.shape[-2:]), y0.reshape(-1, *y0.shape[-2:])
-    checks.fits_in_memory(12 * len(rates) * (x0.nbytes + y0.nbytes), "that many runs", "use fewer")
+    x0, y0 = x0.reshape(-1, *x0.shape[-2:]), y0.reshape(-1, *y0.shape[-2:])
+    runs = len(rates) * len(x0)
+    per_run = x0[0].nbytes + y0[0].nbytes + 8 * _RECORDS * x0.shape[2]
+    checks.fits_in_memory(2 * runs * per_run, "that many runs", "use fewer")
     marks = np.linspace(0, checks.whole_number(steps, "steps"), _RECORDS + 1).round().astype(int)
     with precision.float64():
-        keys = jax.random.split(
-            jax.random.key(checks.whole_number(seed, "seed", 0)), len(starts[0])
-        )
-        found = _learn(flow, optimizer, batch_size, source, starts, rates, marks, keys)
-        (x, y), diverged, correlations = jax.tree.map(np.array, found)
+        key = jax.random.key(checks.whole_number(seed, "seed", 0), impl=_GENERATOR)
+        keys = np.asarray(jax.random.key_data(jax.random.split(key, len(x0))))
+    shared = source, _inverses(flow, source), marks
+    layout = _layout(x0[0].size + y0[0].size, runs)
+
+    def work(numbers: np.ndarray) -> list[np.ndarray]:
+        rate, start = np.divmod(numbers, len(x0))
+        block = rates[rate], (x0[start], y0[start]), keys[start]
+        return run_blocks(_iterate, (flow, optimizer, batch_size), layout, shared, block)
+
+    found = in_chunks(work, [np.arange(runs)], layout)
+    x, y, diverged, correlations = (a.reshape(len(rates), -1, *a.shape[1:]) for a in found)
     marks, first = np.unique(marks[1:], return_index=True)
     return Learning(rates, x, y, diverged, marks, correlations[:, :, first])
 
@@ -105,17 +120,27 @@ def _standardized(X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:
     return X, Y
 
 
-@eqx.filter_jit
-def _learn(
-    flow: Flow,
-    make_optimizer: Optimizer,
-    batch_size: int | None,
-    source: Any,
-    starts: State,
-    rates: Any,
-    marks: Any,
-    keys: Array,
-) -> Any:
+def _inverses(flow: Flow, source: Any) -> list[np.ndarray] | None:
+    if flow.metric == "euclidean" or not isinstance(source, Problem):
+        return None
+    return [scipy.linalg.cho_solve((root, False), np.eye(len(root))) for root in source.roots]
+
+
+def _layout(size: int, runs: int) -> Layout:
+    """All runs take the same steps, so even large ones gain from sharing their products."""
+    widest = max(layout_for(size).lanes, 16)
+    return Layout(min(widest, -(-runs // worker_count())), 1)
+
+
+def _iterate(
+    flow: Flow, make_optimizer: Optimizer, batch_size: int | None, shared: Any, block: Any
+) -> list[Array]:
+    """For one block of runs: x, y, whether each diverged, and its recorded correlations."""
+    (source, inverses, marks), (rate, start, key) = shared, block
+
+    def each(function: Callable[..., Any], *arguments: Any) -> Any:
+        return lane_by_lane(function, *arguments) if rate.ndim else function(*arguments)
+
     def moments(state: State) -> tuple[Array, Array, Array]:
         x, y = state
         if batch_size is None:
@@ -123,40 +148,47 @@ def _learn(
         u, v = (view @ w / jnp.sqrt(len(view)) for view, w in zip(source, state, strict=True))
         return u.T @ v, u.T @ u, v.T @ v
 
-    def run(rate: Array, start: State, key: Array) -> Any:
-        optimizer, bound = make_optimizer(rate), ESCAPE * jnp.maximum(norm_of(start), 1)
+    def exact(state: State) -> State:
+        dense = SimpleNamespace(A=Dense(source.A), B=Dense(source.B), C=Dense(source.C))
+        return apply(
+            inverses, store(flow.rule(source if isinstance(flow, Custom) else dense, *state))
+        )
 
-        def step(number: Array, carry: Any) -> Any:
-            (state, memory, S), diverged = carry
-            if batch_size is None:
-                direction = velocity(flow, source, *state)
-            else:
-                rows = jax.random.randint(
-                    jax.random.fold_in(key, number), [batch_size], 0, len(source[0])
-                )
-                X, Y = source[0][rows], source[1][rows]
-                direction = estimate_rule(flow, X, Y, *state, S)
-                if isinstance(flow, Logarithmic):
-                    S += _S_WEIGHT * ((X @ state[0]).T @ (Y @ state[1]) / batch_size - S)
-            state, memory = update(optimizer, direction, state, memory)
-            diverged |= ~(norm_of(state) < bound)
-            return select(diverged, carry[0], (state, memory, S)), diverged
+    def sampled(number: Array, key: Array, state: State, S: Array) -> tuple[State, Array]:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl=_GENERATOR), number)
+        rows = jax.random.randint(key, [batch_size], 0, len(source[0]))
+        X, Y = source[0][rows], source[1][rows]
+        direction = estimate_rule(flow, X, Y, *state, S)
+        if isinstance(flow, Logarithmic):
+            S += _S_WEIGHT * ((X @ state[0]).T @ (Y @ state[1]) / batch_size - S)
+        return direction, S
 
-        def stretch(carry: Any, ends: tuple[Array, Array]) -> Any:
-            carry = jax.lax.fori_loop(*ends, step, carry)
-            return carry, jnp.where(carry[1], jnp.nan, jnp.stack(moments(carry[0][0])))
+    def step(number: Array, carry: Any) -> Any:
+        (state, memory, S), diverged = carry
+        if batch_size is None:
+            direction = exact(state)
+        else:
+            direction, S = each(functools.partial(sampled, number), key, state, S)
+        state, memory = store(
+            each(
+                lambda rate, *rest: update(make_optimizer(rate), *rest),
+                rate,
+                direction,
+                state,
+                memory,
+            )
+        )
+        diverged = jax.lax.optimization_barrier(diverged | ~(norm_of(state) < bound))
+        return select(diverged, carry[0], (state, memory, S)), diverged
 
-        first = (start, optimizer.init(start), moments(start)[0]), jnp.array(False)
-        ((state, _, _), diverged), history = jax.lax.scan(stretch, first, (marks[:-1], marks[1:]))
-        return state, diverged, history
+    def stretch(carry: Any, ends: tuple[Array, Array]) -> Any:
+        carry = jax.lax.fori_loop(*ends, step, carry)
+        found = each(lambda state: span_correlations(*moments(state)), carry[0][0])
+        return carry, jnp.where(carry[1], jnp.nan, found)
 
-    def one(number: Array) -> Any:
-        k = number % len(keys)
-        return run(rates[number // len(keys)], (starts[0][k], starts[1][k]), keys[k])
-
-    state, diverged, history = vmap(one)(jnp.arange(len(rates) * len(keys)))
-    records = jnp.moveaxis(history.reshape(-1, *history.shape[2:]), 1, 0)
-    correlations = vmap(span_correlations)(*records).reshape(*history.shape[:2], -1)
-    return jax.tree.map(
-        lambda a: a.reshape(len(rates), -1, *a.shape[1:]), (state, diverged, correlations)
+    bound = ESCAPE * jnp.maximum(norm_of(start), 1)
+    first = each(lambda rate, w: (w, make_optimizer(rate).init(w), moments(w)[0]), rate, start)
+    ((state, _, _), diverged), correlations = jax.lax.scan(
+        stretch, (first, jnp.zeros(rate.shape, bool)), (marks[:-1], marks[1:])
     )
+    return [*state, diverged, correlations]

@@ -38,9 +38,9 @@ def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def lane_by_lane(function: Callable[..., Any], *arrays: jax.Array) -> Any:
+def lane_by_lane(function: Callable[..., Any], *arguments: Any) -> Any:
     """The same over the last axis."""
-    results = vmap(function)(*(jnp.moveaxis(array, -1, 0) for array in arrays))
+    results = vmap(function)(*jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), arguments))
     return jax.tree.map(lambda result: jnp.moveaxis(result, 0, -1), results)
 
 

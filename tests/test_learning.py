@@ -22,16 +22,51 @@ def stream(problem, rows, seed=0):
     return np.split(draws, [problem.n], axis=1)
 
 
-def test_sgd_is_eulers_method(problem):
-    x0, y0 = jc.sample(problem, 3, 2)
-    found = jc.learn(jc.flow("eq16"), problem, x0, y0, steps=7, learning_rates=[0.1, 0.2])
-    x, y = x0[0], y0[0]
-    for _ in range(7):
-        gx, gy = reference.rule("eq16", problem, x, y)
-        x, y = x + 0.2 * gx, y + 0.2 * gy
-    assert_allclose(found.x[1, 0], x)
-    assert_allclose(found.correlations[1, 0, -1], jc.captured(problem, x, y))
+def clipped(problem, x, y):
+    K = jnp.triu(x.T @ (problem.B @ x) + y.T @ (problem.C @ y))
+    return jnp.tanh(problem.A @ y - problem.B @ x @ K), problem.A.T @ x - problem.C @ y @ K
+
+
+@pytest.mark.parametrize(
+    ("rule", "metric", "shape", "count"),
+    [
+        ("eq16", "euclidean", (6, 5, 3), 1),
+        ("eq16", "riemannian", (6, 5, 3), 101),
+        ("eq24", "riemannian", (4, 5, 2), 3),
+        ("eq3", "euclidean", (30, 20, 9), 3),
+        (clipped, "riemannian", (6, 5, 3), 3),
+    ],
+)
+def test_sgd_is_eulers_method(rule, metric, shape, count):
+    (n, m, p), rates = shape, [1e-3, 2e-3]
+    problem = jc.planted(np.linspace(0.9, 0.1, min(n, m)), n, 10, m=m)
+    flow = jc.custom(rule, metric) if callable(rule) else jc.flow(rule, metric)
+    x0, y0 = jc.sample(problem, p, count)
+    found = jc.learn(flow, problem, x0, y0, steps=7, learning_rates=rates)
+    for rate, start in np.ndindex(2, count):
+        x, y = x0[start], y0[start]
+        for _ in range(7):
+            with jax.enable_x64(True):
+                dx, dy = reference.velocity(rule, metric, problem, x, y)
+            x, y = x + rates[rate] * dx, y + rates[rate] * dy
+        assert_allclose(found.x[rate, start], x, atol=1e-12)
+        assert_allclose(found.correlations[rate, start, -1], jc.captured(problem, x, y))
     assert found.steps[-1] == 7
+
+
+@pytest.mark.parametrize("batch_size", [None, 16])
+def test_a_run_learns_as_it_would_alone(batch_size, problem):
+    def optimizer(rate):
+        return optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate))
+
+    flow, source = jc.flow("eq16"), stream(problem, 500) if batch_size else problem
+    x0, y0 = jc.sample(problem, 3, 5)
+    options = {"steps": 30, "optimizer": optimizer, "batch_size": batch_size}
+    among = jc.learn(flow, source, x0, y0, learning_rates=[1e9, 0.01], **options)
+    alone = jc.learn(flow, source, x0[0], y0[0], learning_rates=0.01, **options)
+    assert_array_equal(among.diverged, [[True] * 5, [False] * 5])
+    assert_array_equal(among.x[0], x0)
+    assert_allclose(among.x[1, 0], alone.x[0, 0], atol=1e-10)
 
 
 @pytest.mark.parametrize(
