@@ -1,5 +1,6 @@
 """The named flows: Hasan and Hasan's thirteen, by equation number, and two rival rules."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from .algebra import (
     total,
 )
 from .flows import Elliptic, Flow, Logarithmic, Rival, State, Theory
+from .vocabulary import METRICS
 
 
 def _elliptic(name: str, equation: str, K: Callable[[Array], State], theory: Theory) -> Flow:
@@ -138,4 +140,9 @@ FLOWS: dict[str, Flow] = {
 
 def flow(name: str, metric: str = "euclidean") -> Flow:
     """A named flow. The default metric gives the equations as the paper prints them."""
-    return FLOWS[checks.one_of(name, "flow", FLOWS)].with_metric(metric)
+    return _built(checks.one_of(name, "flow", FLOWS), checks.one_of(metric, "metric", METRICS))
+
+
+@functools.cache
+def _built(name: str, metric: str) -> Flow:
+    return FLOWS[name].with_metric(metric)

@@ -4,6 +4,8 @@ The choice rests on a run's own history alone, so that its result does not depen
 which other runs share the batch.
 """
 
+import functools
+
 import numpy as np
 
 from ..blocks import current_device, layout_for
@@ -33,13 +35,7 @@ class SolverChoice:
         # Fitted to timings on a CPU. Dense steps take one start at a time, which starves a GPU.
         dense = (600 + 2 * size + size**2 / 50) * (1 if on_cpu else 100)
         self._dense_work = dense if size <= _MAX_DENSE_SIZE else np.inf
-        # Runs differ widely in their number of stages, and a block waits for the slowest.
-        narrow = Layout(-(-layout.lanes // 2), 2 * layout.blocks)
-        self.solvers: list[tuple[Solver, Layout, int]] = [
-            (LongStep5(), layout, _EXPLICIT_ROUND),
-            (Chebyshev(int(np.clip(self._dense_work / 10, 20, 1000))), narrow, _STIFF_ROUND),
-            (Rodas4(), Layout(1, 8), _STIFF_ROUND),
-        ]
+        self.solvers = _solvers(layout, int(min(max(self._dense_work / 10, 20), 1000)))
         # What a trial is expected to waste.
         self._risk = np.array([np.inf, _FIRST_RISK, _STIFF_ROUND * self._dense_work])
         if on_cpu and size <= _SMALL_SIZE and metric == "euclidean":
@@ -89,6 +85,18 @@ class SolverChoice:
         if index == _STABILISED:  # a dense step, of the same order, would be longer still
             hope = np.where(whole, 2 * time / steps / self._dense_work, 0)
             self._pace[rows, _DENSE] = np.maximum(self._pace[rows, _DENSE], hope)
+
+
+@functools.cache  # making them costs a tenth of a small survey
+def _solvers(layout: Layout, max_stages: int) -> tuple[tuple[Solver, Layout, int], ...]:
+    """Each solver, with its layout and the steps in its round."""
+    # Runs differ widely in their number of stages, and a block waits for the slowest.
+    narrow = Layout(-(-layout.lanes // 2), 2 * layout.blocks)
+    return (
+        (LongStep5(), layout, _EXPLICIT_ROUND),
+        (Chebyshev(max_stages), narrow, _STIFF_ROUND),
+        (Rodas4(), Layout(1, 8), _STIFF_ROUND),
+    )
 
 
 def _rounds_to_go(before: Clock, after: Clock) -> np.ndarray:
