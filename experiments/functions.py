@@ -121,6 +121,9 @@ def others(n: int, m: int, p: int, count: int) -> dict[str, float]:
             "learn, 100 steps": lambda: jc.learn(
                 EQ16, problem, x, y, steps=100, learning_rates=0.1
             ),
+            "the same, on batches of 32": lambda: jc.learn(
+                jc.flow("eq16"), (X, Y), x, y, steps=100, learning_rates=0.01, batch_size=32
+            ),
             "census, 100 equilibria": lambda: jc.census(EQ16, problem, p, limit=100),
             "basin_map, 20 × 20": lambda: jc.basin_map(EQ16, problem, optimum, size=20),
             "read_views, 20,000 rows": lambda: jc.read_views(f"{scratch}/t.csv", "x*", "y*"),

@@ -90,14 +90,16 @@ def learn(
         x0, y0 = checks.real_array(x0, "x0"), checks.real_array(y0, "y0")
         checks.state_shapes(x0.shape, y0.shape, source[0].shape[1], source[1].shape[1])
     x0, y0 = x0.reshape(-1, *x0.shape[-2:]), y0.reshape(-1, *y0.shape[-2:])
-    runs = len(rates) * len(x0)
+    if not (runs := len(rates) * len(x0)):
+        raise InputError("x0 and y0 must hold at least one start")
     per_run = x0[0].nbytes + y0[0].nbytes + 8 * _RECORDS * x0.shape[2]
     checks.fits_in_memory(2 * runs * per_run, "that many runs", "use fewer")
     marks = np.linspace(0, checks.whole_number(steps, "steps"), _RECORDS + 1).round().astype(int)
+    few_rows = _few_rows(source, _RECORDS * runs * x0.shape[2])
     with precision.float64():
         key = jax.random.key(checks.whole_number(seed, "seed", 0), impl=_GENERATOR)
         keys = np.asarray(jax.random.key_data(jax.random.split(key, len(x0))))
-    shared = source, _inverses(flow, source), marks
+        shared = jax.device_put((source, few_rows, _inverses(flow, source), marks))
     layout = _layout(x0[0].size + y0[0].size, runs)
 
     def work(numbers: np.ndarray) -> list[np.ndarray]:
@@ -120,6 +122,17 @@ def _standardized(X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:
     return X, Y
 
 
+def _few_rows(source: Any, products: int) -> list[np.ndarray] | None:
+    """Fewer rows with the views' own covariances, if that many `products` with them repay it."""
+    if isinstance(source, Problem):
+        return None
+    X, Y = source
+    if X.shape[1] + Y.shape[1] >= min(len(X), products):
+        return None
+    root = np.linalg.qr(np.hstack(source), mode="r")
+    return np.hsplit(root, [X.shape[1]])
+
+
 def _inverses(flow: Flow, source: Any) -> list[np.ndarray] | None:
     if flow.metric == "euclidean" or not isinstance(source, Problem):
         return None
@@ -133,10 +146,10 @@ def _layout(size: int, runs: int) -> Layout:
 
 
 def _iterate(
-    flow: Flow, make_optimizer: Optimizer, batch_size: int | None, shared: Any, block: Any
+    flow: Flow, make_optimizer: Optimizer, batch_size: Any, shared: Any, block: Any
 ) -> list[Array]:
     """For one block of runs: x, y, whether each diverged, and its recorded correlations."""
-    (source, inverses, marks), (rate, start, key) = shared, block
+    (source, few_rows, inverses, marks), (rate, start, key) = shared, block
 
     def each(function: Callable[..., Any], *arguments: Any) -> Any:
         return lane_by_lane(function, *arguments) if rate.ndim else function(*arguments)
@@ -145,14 +158,14 @@ def _iterate(
         x, y = state
         if batch_size is None:
             return x.T @ source.A @ y, x.T @ source.B @ x, y.T @ source.C @ y
-        u, v = (view @ w / jnp.sqrt(len(view)) for view, w in zip(source, state, strict=True))
+        X, Y = few_rows or source
+        u, v = (scores / jnp.sqrt(len(source[0])) for scores in (X @ x, Y @ y))
         return u.T @ v, u.T @ u, v.T @ v
 
     def exact(state: State) -> State:
         dense = SimpleNamespace(A=Dense(source.A), B=Dense(source.B), C=Dense(source.C))
-        return apply(
-            inverses, store(flow.rule(source if isinstance(flow, Custom) else dense, *state))
-        )
+        G = flow.rule(source if isinstance(flow, Custom) else dense, *state)
+        return apply(inverses, store(G))
 
     def sampled(number: Array, key: Array, state: State, S: Array) -> tuple[State, Array]:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl=_GENERATOR), number)
@@ -163,21 +176,16 @@ def _iterate(
             S += _S_WEIGHT * ((X @ state[0]).T @ (Y @ state[1]) / batch_size - S)
         return direction, S
 
+    def optimize(rate: Array, direction: State, state: State, memory: Any) -> Any:
+        return update(make_optimizer(rate), direction, state, memory)
+
     def step(number: Array, carry: Any) -> Any:
         (state, memory, S), diverged = carry
         if batch_size is None:
             direction = exact(state)
         else:
             direction, S = each(functools.partial(sampled, number), key, state, S)
-        state, memory = store(
-            each(
-                lambda rate, *rest: update(make_optimizer(rate), *rest),
-                rate,
-                direction,
-                state,
-                memory,
-            )
-        )
+        state, memory = store(each(optimize, rate, direction, state, memory))
         diverged = jax.lax.optimization_barrier(diverged | ~(norm_of(state) < bound))
         return select(diverged, carry[0], (state, memory, S)), diverged
 

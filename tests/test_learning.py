@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import reference
+import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -140,6 +141,23 @@ def test_adam_on_minibatches_over_seeds_and_rates(problem):
     assert (total[1] > 2.03).all()
     assert_array_equal(found.diverged.all(axis=1), [False, False, True])
     assert np.isfinite(found.x).all()
+
+
+@pytest.mark.parametrize("rows", [10, 500])
+def test_recorded_correlations_are_those_of_all_the_rows(problem, rows):
+    X, Y = (view - view.mean(axis=0) for view in stream(problem, rows))
+    X[:, 0] = X[:, 1]
+    X, Y = (view / view.std(axis=0, ddof=1) for view in (X, Y))
+    starts = jc.sample(problem, 3, 3, scale=0.3)
+    found = jc.learn(jc.flow("eq16"), (X, Y), *starts, steps=9, learning_rates=0.01, batch_size=8)
+    for x, y, records in zip(found.x[0], found.y[0], found.correlations[0], strict=True):
+        assert_allclose(records[-1], np.cos(scipy.linalg.subspace_angles(X @ x, Y @ y))[::-1])
+
+
+def test_learning_needs_a_start(problem):
+    starts = np.ones((0, 6, 3)), np.ones((0, 5, 3))
+    with pytest.raises(jc.InputError, match="at least one start"):
+        jc.learn(jc.flow("eq16"), problem, *starts, steps=1, learning_rates=1)
 
 
 def test_a_streaming_step_forms_no_square_matrix():
