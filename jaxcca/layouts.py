@@ -48,7 +48,8 @@ class _Line(NamedTuple):
 def layout_on(platform: str, size: int) -> Layout:
     """The layout for starts of `size` numbers each."""
     if platform != "cpu":
-        return Layout(int(np.clip(2 ** int(np.log2(2**23 / size)), 8, 2**15)), 1)
+        # A million numbers outweigh a kernel's launch; more would only pad small ensembles.
+        return Layout(int(np.clip(2 ** int(np.log2(2**21 / size)), 8, 2**15)), 1)
     # A CPU block has to stay in cache. Large starts fill the SIMD units on their own.
     lanes = next((lanes for most, lanes in _CPU_LANES if size <= most), 1)
     return Layout(lanes, int(np.clip(2**15 // (size * lanes), 2, 16)))

@@ -341,6 +341,17 @@ def test_the_kernel_lowers_for_cuda(name, solver, problem):
     assert "callback" not in exported.mlir_module()
 
 
+def test_the_gpu_layout_gives_the_same_runs(problem, monkeypatch):
+    starts = jc.sample(problem, 3, 300, "anywhere")
+    usual = jc.survey(EQ16, problem, *starts)
+    monkeypatch.setattr(blocks, "layout_on", lambda _, size: layouts.layout_on("gpu", size))
+    wide = jc.survey(EQ16, problem, *starts)
+    assert {"canonical", "diverged"} <= set(usual.outcome)
+    assert_array_equal(wide.outcome, usual.outcome)
+    assert_allclose(wide.time, usual.time, rtol=1e-6)
+    assert_allclose(wide.x[usual.optimal], usual.x[usual.optimal], atol=1e-8)
+
+
 @pytest.mark.parametrize("name", ["eq3", "eq4a", "eq14", "eq16"])
 def test_euclidean_escapes_from_omega1_match_scipy(name):
     found = jc.find_counterexample(jc.flow(name), "escape")
