@@ -23,7 +23,7 @@ from .integration.clock import ESCAPE
 from .layouts import Layout
 from .measures import span_correlations
 from .minibatch import estimate_rule
-from .moments import paired_rows, stacked_root
+from .moments import Moments, paired_rows
 from .problems import Problem
 from .vectorize import lane_by_lane
 
@@ -129,7 +129,7 @@ def _few_rows(source: Any, products: int) -> list[np.ndarray] | None:
     X, Y = source
     if X.shape[1] + Y.shape[1] >= min(len(X), products):
         return None
-    return np.hsplit(stacked_root(np.hstack(source)), [X.shape[1]])
+    return np.hsplit(Moments.of(X, Y).root, [X.shape[1]])
 
 
 def _inverses(flow: Flow, source: Any) -> list[np.ndarray] | None:
