@@ -106,8 +106,8 @@ def audit(
     thorough: Thorough = False,
 ) -> None:
     """Report on any rule: what it finds, how fast, and where it fails."""
+    from .flows.lookup import find_flow
     from .reports import claims
-    from .user_rules import find_flow
 
     flow, _ = find_flow(rule, Path.cwd())
     flow = flow.with_metric(metric or flow.metric)
@@ -159,7 +159,7 @@ def fit(
     import csv
     import json
 
-    from .checks import InputError
+    from .core.checks import InputError
     from .estimators.kernel import KernelCCA
     from .estimators.linear import CCA
     from .reports import fit as output
@@ -196,8 +196,8 @@ def fit(
 @app.command()
 def flows() -> None:
     """List the flows and their equations."""
-    from .catalogue import FLOWS
-    from .flows import Elliptic, Logarithmic, Rival
+    from .flows.catalogue import FLOWS
+    from .flows.rules import Elliptic, Logarithmic, Rival
 
     print("S = xᵀAy. UT, LT and dd keep the upper triangle, the lower triangle and the diagonal.")
     print("Metrics: euclidean, ẋ = Gx and ẏ = Gy; riemannian, ẋ = B⁻¹Gx and ẏ = C⁻¹Gy.")
@@ -233,7 +233,7 @@ def main() -> None:
     try:
         app()
     except (ValueError, OSError) as error:
-        from .checks import InputError
+        from .core.checks import InputError
 
         if not isinstance(error, InputError | OSError):
             raise

@@ -134,3 +134,12 @@ def run(name, metric, problem, x0, y0, tol=1e-6, t_max=1e4, method="DOP853", rto
     else:
         outcome = "singular" if name in LOGARITHMIC else "diverged"
     return Run(outcome, x, y, solution.t[-1])
+
+
+def stream(problem, rows, seed=0):
+    joint = np.block([[problem.B, problem.A], [problem.A.T, problem.C]])
+    draws = (
+        np.random.default_rng(seed).standard_normal((rows, len(joint)))
+        @ np.linalg.cholesky(joint).T
+    )
+    return np.split(draws, [problem.n], axis=1)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxcca import algebra
-from jaxcca.blocks import run_kernel
-from jaxcca.layouts import Layout, loop_in_blocks
+from jaxcca.engine import algebra
+from jaxcca.engine.blocks import Layout, loop_in_blocks
+from jaxcca.engine.dispatch import run_kernel
 
 
 @pytest.mark.parametrize("length", [1, 12, 13, 31, 100, 131])

@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxcca as jc
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxcca.checks.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::jaxcca.DataWarning")
 
 
 def cosines(X, Y):

@@ -6,9 +6,9 @@ import reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca as jc
-from jaxcca.blocks import in_parallel
-from jaxcca.equilibria import symmetry_generators
-from jaxcca.lanes import each_lane
+from jaxcca.analysis.equilibria import symmetry_generators
+from jaxcca.engine.dispatch import in_parallel
+from jaxcca.engine.lanes import each_lane
 
 
 def big_sanger(problem, x, y):

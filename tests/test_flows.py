@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcca as jc
-from jaxcca import algebra
-from jaxcca.precision import float64
+from jaxcca.core.precision import float64
+from jaxcca.engine import algebra
 
 
 @pytest.fixture(scope="module")

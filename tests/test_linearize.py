@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import linear_sum_assignment
 
 import jaxcca as jc
-from jaxcca import linearization
+from jaxcca.analysis import linearization
 
 RHO = np.array([0.9, 0.75, 0.5, 0.3, 0.1])
 ORDERED = ["eq14", "eq16", "eq20", "eq21", "eq24", "eq25"]

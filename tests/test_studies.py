@@ -143,12 +143,12 @@ def test_a_full_disk_and_a_damaged_part_resume(config, unbroken, tmp_path, monke
 def test_four_devices_give_the_same_results(config, unbroken, tmp_path):
     script = f"""
 import jax, jaxcca as jc
-from jaxcca import blocks
-used, run = set(), blocks.compiled
+from jaxcca.engine import dispatch
+used, run = set(), dispatch.compiled
 def spy(*args):
-    used.add(blocks.current_device())
+    used.add(dispatch.current_device())
     return run(*args)
-blocks.compiled = spy
+dispatch.compiled = spy
 jc.run({str(config)!r}, {str(tmp_path)!r}, chunk=1000)
 assert used == set(jax.devices()) and len(used) == 4
 """
@@ -158,6 +158,7 @@ assert used == set(jax.devices()) and len(used) == 4
     assert_same(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_dask_survives_a_killed_worker(config, unbroken, tmp_path):
     distributed = pytest.importorskip("distributed")
     dask, address_file = [sys.executable, "-m", "dask"], tmp_path / "scheduler.json"

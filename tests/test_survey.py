@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcca as jc
-from jaxcca import blocks, frames, layouts
+from jaxcca.engine import blocks, dispatch
+from jaxcca.flows import coordinates
 from jaxcca.integration import clock, solvers, stepping
 
 EQ16 = jc.flow("eq16", "riemannian")
@@ -327,9 +328,9 @@ def test_bad_starts_are_refused(problem):
     ],
 )
 def test_the_kernel_lowers_for_cuda(name, solver, problem):
-    flow, layout = jc.flow(name), layouts.layout_on("gpu", 33)
-    kernel = blocks.compiled(stepping.advance, (flow, solver), layout, "gpu")
-    shared = frames.chart_of(flow, problem).frame, clock.Controls(*[1.0] * 6)
+    flow, layout = jc.flow(name), blocks.layout_on("gpu", 33)
+    kernel = dispatch.compiled(stepping.advance, (flow, solver), layout, "gpu")
+    shared = coordinates.chart_of(flow, problem).frame, clock.Controls(*[1.0] * 6)
     x, y, table = (
         jax.ShapeDtypeStruct((layout.capacity, *shape), np.float64)
         for shape in [(6, 3), (5, 3), (len(clock.Clock._fields),)]
@@ -344,7 +345,7 @@ def test_the_kernel_lowers_for_cuda(name, solver, problem):
 def test_the_gpu_layout_gives_the_same_runs(problem, monkeypatch):
     starts = jc.sample(problem, 3, 300, "anywhere")
     usual = jc.survey(EQ16, problem, *starts)
-    monkeypatch.setattr(blocks, "layout_on", lambda _, size: layouts.layout_on("gpu", size))
+    monkeypatch.setattr(dispatch, "layout_on", lambda _, size: blocks.layout_on("gpu", size))
     wide = jc.survey(EQ16, problem, *starts)
     assert {"canonical", "diverged"} <= set(usual.outcome)
     assert_array_equal(wide.outcome, usual.outcome)

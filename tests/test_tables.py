@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import jaxcca as jc
 from jaxcca.cli import app
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxcca.checks.DataWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::jaxcca.DataWarning")
 
 TABLE = pd.DataFrame(
     np.random.default_rng(0).normal(0, 900, (12, 4)).round(2), columns=["a 1", "a 2", "b", "c"]

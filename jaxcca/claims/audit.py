@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..catalogue import PAPER_FLOWS
-from ..checks import InputError
-from ..ensemble import finite_median, survey
-from ..flows import Flow, check_flow
-from ..measures import in_omega1
-from ..statistics import wilson
-from ..vocabulary import OPTIMAL, OUTCOMES
+from ..analysis.survey import finite_median, survey
+from ..core.checks import InputError
+from ..core.intervals import wilson
+from ..core.names import OPTIMAL, OUTCOMES
+from ..flows.catalogue import PAPER_FLOWS
+from ..flows.measures import in_omega1
+from ..flows.rules import Flow, check_flow
 from .experiments import Check, P, Result, Setting, random_starts, run_check
 from .reproduce import run_jobs
 from .search import GOALS

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..catalogue import FLOWS
-from ..checks import InputError, one_of, real_array
-from ..flows import Flow
-from ..problems import Problem
+from ..core.checks import InputError, one_of, real_array
+from ..flows.catalogue import FLOWS
+from ..flows.lookup import find_flow
+from ..flows.rules import Flow
+from ..problems.problem import Problem
 from ..tables.writing import write_atomically
-from ..user_rules import find_flow
 from .properties import KINDS, Cases, Finding
 
 FORMAT_VERSION = 1

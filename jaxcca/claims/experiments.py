@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..catalogue import PAPER_FLOWS
-from ..equilibria import equilibrium
-from ..flows import Flow
-from ..problems import Problem, planted
-from ..starts import sample
-from ..statistics import failure_bound
+from ..analysis.equilibria import equilibrium
+from ..core.intervals import failure_bound
+from ..flows.catalogue import PAPER_FLOWS
+from ..flows.rules import Flow
+from ..flows.starts import sample
+from ..problems.problem import Problem, planted
 from .counterexample import Counterexample
 from .properties import KINDS, Cases
 from .search import RESTARTS, STEPS, find_counterexample

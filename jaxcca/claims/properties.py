@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..ensemble import MAX_STEPS, RTOL, Runs, snapshots, survey
-from ..flows import Flow, precondition
-from ..linearization import linearize
-from ..measures import in_omega1, lyapunov, lyapunov_derivative, omega1_margin
-from ..precision import float64
-from ..problems import Problem, solve
-from ..vectorize import vmap
-from ..vocabulary import SETTLED
+from ..analysis.linearization import linearize
+from ..analysis.survey import MAX_STEPS, RTOL, Runs, snapshots, survey
+from ..core.names import SETTLED
+from ..core.precision import float64
+from ..engine.batching import vmap
+from ..flows.measures import in_omega1, lyapunov, lyapunov_derivative, omega1_margin
+from ..flows.rules import Flow, precondition
+from ..problems.problem import Problem, solve
 
 TIGHT_RTOL = 1e-11
 # A limit is taken at a residual of 1e-8, and may then differ from a claimed one by this.

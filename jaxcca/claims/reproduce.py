@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 import threadpoolctl
 
-from .. import checks
-from ..blocks import in_parallel
-from ..catalogue import PAPER_FLOWS
-from ..progress import progress_bar
-from ..vocabulary import METRICS
+from ..core import checks
+from ..core.names import METRICS
+from ..core.progress import progress_bar
+from ..engine.dispatch import in_parallel
+from ..flows.catalogue import PAPER_FLOWS
 from .experiments import P, Setting, Verdict, run_check
 from .paper import CLAIMS
 from .tables import census, equilibrium_summary, rank_study, rate_study

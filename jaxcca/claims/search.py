@@ -14,14 +14,14 @@ import numpy as np
 import optax
 from jax import Array
 
-from .. import checks
-from ..checks import InputError
-from ..equilibria import equilibrium, symmetry_generators
-from ..flows import Flow, State, check_flow
-from ..measures import lyapunov
-from ..precision import float64
-from ..problems import Problem, planted
-from ..vectorize import vmap
+from ..analysis.equilibria import equilibrium, symmetry_generators
+from ..core import checks
+from ..core.checks import InputError
+from ..core.precision import float64
+from ..engine.batching import vmap
+from ..flows.measures import lyapunov
+from ..flows.rules import Flow, State, check_flow
+from ..problems.problem import Problem, planted
 from .counterexample import Counterexample
 from .properties import Cases
 

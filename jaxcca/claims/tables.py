@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..checks import InputError, pair_count, whole_number
-from ..ensemble import finite_median, snapshots, survey
-from ..equilibria import equilibrium
-from ..flows import Flow
-from ..linearization import Linearization, linearize
-from ..problems import Problem, planted
-from ..starts import sample
+from ..analysis.equilibria import equilibrium
+from ..analysis.linearization import Linearization, linearize
+from ..analysis.survey import finite_median, snapshots, survey
+from ..core.checks import InputError, pair_count, whole_number
+from ..flows.rules import Flow
+from ..flows.starts import sample
+from ..problems.problem import Problem, planted
 from .experiments import N, P, Setting
 from .properties import moved_away, pushed_off
 

@@ -7,10 +7,10 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from ..checks import InputError
-from ..flows import Flow
-from ..moments import as_columns, column_names
-from ..problems import Problem, Solution, solve
+from ..core.checks import InputError
+from ..flows.rules import Flow
+from ..problems.moments import as_columns, column_names
+from ..problems.problem import Problem, Solution, solve
 
 _FLOW_STARTS = 8
 
@@ -127,9 +127,9 @@ def best_within(problem: Problem, x: np.ndarray, y: np.ndarray) -> Solution:
 
 def solve_by_flow(problem: Problem, p: int, solver: str | Flow, seed: int) -> Solution:
     """Integrate a flow to the leading subspace. A flow given by name is Riemannian."""
-    from ..catalogue import flow as named_flow
-    from ..ensemble import survey
-    from ..starts import sample
+    from ..analysis.survey import survey
+    from ..flows.catalogue import flow as named_flow
+    from ..flows.starts import sample
 
     flow = solver if isinstance(solver, Flow) else named_flow(solver, "riemannian")
     runs = survey(flow, problem, *sample(problem, p, _FLOW_STARTS, seed=seed), tol=1e-10)

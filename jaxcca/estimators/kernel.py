@@ -8,14 +8,14 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
-from .. import checks
-from ..canonical import leading_signs
-from ..checks import InputError
-from ..flows import Flow
-from ..kernels import Features, Kernel
-from ..moments import paired_rows
-from ..problems import Problem, Solution, TooFewRowsError, refuse_forced_correlations, solve
+from ..core import checks
+from ..core.checks import InputError
+from ..flows.rules import Flow
+from ..problems.basis import leading_signs
+from ..problems.moments import paired_rows
+from ..problems.problem import Problem, Solution, TooFewRowsError, refuse_forced_correlations, solve
 from .base import TwoViews, best_within, column_correlations, fitted, seed_from, solve_by_flow
+from .features import Features, Kernel
 
 _EXACT_ROWS, _DEFAULT_RANK = 3000, 500
 _CHUNK_ROWS = 4096

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from .. import checks
-from ..canonical import leading_signs
-from ..checks import InputError
-from ..flows import Flow
-from ..moments import Moments, paired_rows
-from ..problems import Problem, solve
+from ..core import checks
+from ..core.checks import InputError
+from ..flows.rules import Flow
+from ..problems.basis import leading_signs
+from ..problems.moments import Moments, paired_rows
+from ..problems.problem import Problem, solve
 from .base import TwoViews, column_correlations, fitted, seed_from, solve_by_flow
 from .inference import overall_tests, permutation_p_values, sequential_tests
 

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from .. import checks, online
-from ..canonical import leading_signs
-from ..catalogue import flow as named_flow
-from ..checks import InputError
-from ..flows import Flow, Logarithmic
-from ..learning import Optimizer
-from ..moments import paired_rows
-from ..precision import float64
-from ..problems import Problem, TooFewRowsError, solve
+from ..core import checks
+from ..core.checks import InputError
+from ..core.precision import float64
+from ..flows.catalogue import flow as named_flow
+from ..flows.rules import Flow, Logarithmic
+from ..learning import online
+from ..learning.learn import Optimizer
+from ..problems.basis import leading_signs
+from ..problems.moments import paired_rows
+from ..problems.problem import Problem, TooFewRowsError, solve
 from .base import TwoViews, best_within, fitted, seed_from
 
 # Spare columns widen the gap that sets the rate of learning.

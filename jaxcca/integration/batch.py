@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..blocks import check_cancelled, layout_for, run_blocks, run_kernel
-from ..checks import InputError
-from ..flows import Flow
-from ..frames import Chart
-from ..jacobians import spirals_out
-from ..layouts import Layout
+from ..core.checks import InputError
+from ..engine.blocks import Layout
+from ..engine.dispatch import check_cancelled, layout_for, run_blocks, run_kernel
+from ..flows.coordinates import Chart
+from ..flows.jacobians import spirals_out
+from ..flows.rules import Flow
 from .choice import SolverChoice
 from .clock import Clock, Controls, Status
 from .solvers import LongStep5, Rodas4, Solver

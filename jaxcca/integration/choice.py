@@ -8,8 +8,8 @@ import functools
 
 import numpy as np
 
-from ..blocks import current_device, layout_for
-from ..layouts import Layout
+from ..engine.blocks import Layout
+from ..engine.dispatch import current_device, layout_for
 from .clock import Clock, Controls
 from .solvers import Chebyshev, LongStep5, Rodas4, Solver
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..algebra import select
-from ..flows import Flow, Logarithmic
+from ..engine.algebra import select
+from ..flows.rules import Flow, Logarithmic
 
 # Growth by this factor counts as an escape. Much beyond it, rounding swamps S = xᵀAy.
 ESCAPE = 1e6

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from ..algebra import store, together, total
+from ..engine.algebra import store, together, total
 from . import tableau
 
 Field = Callable[[Any], Any]

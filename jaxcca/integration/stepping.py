@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..algebra import column_squares, largest, norm_of, select, together, total
-from ..flows import Flow, Logarithmic, State
-from ..frames import Frame
-from ..layouts import Layout, loop_in_blocks
+from ..engine.algebra import column_squares, largest, norm_of, select, together, total
+from ..engine.blocks import Layout, loop_in_blocks
+from ..flows.coordinates import Frame
+from ..flows.rules import Flow, Logarithmic, State
 from .clock import Clock, Controls, Status
 from .solvers import Memory, Solver
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .. import checks, precision
-from ..algebra import norm_of
-from ..checks import InputError
-from ..flows import Custom, Flow, Logarithmic, State, check_flow, checked_states
-from ..frames import Dense, Frame, Whitened, apply
-from ..problems import Problem
+from ..core import checks, precision
+from ..core.checks import InputError
+from ..engine.algebra import norm_of
+from ..flows.coordinates import Dense, Frame, Whitened, apply
+from ..flows.rules import Custom, Flow, Logarithmic, State, check_flow, checked_states
+from ..problems.problem import Problem
 from .clock import ESCAPE
 from .solvers import Rodas4
 

@@ -7,8 +7,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from .. import checks
-from ..basins import (
+from ..analysis.basins import (
     BasinMap,
     Shock,
     basin_entropy,
@@ -16,9 +15,10 @@ from ..basins import (
     uncertain_shares,
     uncertainty_exponent,
 )
-from ..equilibria import equilibrium
-from ..flows import Flow
-from ..problems import Problem
+from ..analysis.equilibria import equilibrium
+from ..core import checks
+from ..flows.rules import Flow
+from ..problems.problem import Problem
 from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, panels, plain
 
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from ..claims.experiments import Result, Verdict
 from ..claims.properties import KINDS
-from ..vocabulary import OUTCOMES
+from ..core.names import OUTCOMES
 from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, line_style, logarithmic, panels, plain
 
 _VERDICT_COLOURS = {"supported": BLUE, "refuted": RED, "untested": GREY}

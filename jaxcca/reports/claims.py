@@ -8,16 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from .. import checks
-from ..catalogue import PAPER_FLOWS
 from ..claims import audit as auditing
 from ..claims import reproduce as reproducing
 from ..claims.experiments import Result, Setting, Verdict
 from ..claims.tables import equilibrium_summary
-from ..flows import Flow
+from ..core import checks
+from ..core.names import OPTIMAL
+from ..flows.catalogue import PAPER_FLOWS
+from ..flows.rules import Flow
 from ..studies.tasks import environment
 from ..tables.writing import write_atomically, write_csv
-from ..vocabulary import OPTIMAL
 from . import claim_figures
 from .page import number, save_figures, write_page
 

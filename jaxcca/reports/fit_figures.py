@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..checks import InputError
-from ..moments import paired_rows
+from ..core.checks import InputError
+from ..problems.moments import paired_rows
 from .style import BLUE, GREY, RED, legend, line_style, panels, plain
 
 _MAX_POINTS, _MAX_PAIRS, _MAX_LOADINGS = 5000, 4, 25

@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 import tomli_w
 
-from ..statistics import wilson
+from ..core.intervals import wilson
+from ..core.names import OUTCOMES
 from ..studies.results import Results
 from ..tables.writing import write_csv
-from ..vocabulary import OUTCOMES
 from .page import number, save_figures, write_page
 from .study_figures import study_figures
 

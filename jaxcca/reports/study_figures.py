@@ -9,9 +9,9 @@ import pandas as pd
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
 
-from ..statistics import wilson
+from ..core.intervals import wilson
+from ..core.names import OPTIMAL, OUTCOMES
 from ..studies.results import TIME_COLUMNS, Results
-from ..vocabulary import OPTIMAL, OUTCOMES
 from .page import number
 from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, line_style, logarithmic, panels, plain
 

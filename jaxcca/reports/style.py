@@ -7,7 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from ..vocabulary import OUTCOMES
+from ..core.names import OUTCOMES
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _PALETTE = ["#0072B2", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", "#D55E00", "#E69F00", "#999999"]

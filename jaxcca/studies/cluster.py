@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
-from ..blocks import become_worker
-from ..checks import InputError
+from ..core.checks import InputError
+from ..engine.dispatch import become_worker
 from .study import Study
 from .tasks import Part, Piece, compute, environment
 

@@ -15,8 +15,8 @@ import numpy as np
 import pydantic
 from pydantic import Field
 
-from ..checks import InputError
-from ..ensemble import MAX_STEPS, RTOL
+from ..analysis.survey import MAX_STEPS, RTOL
+from ..core.checks import InputError
 
 MAX_CELLS = 250_000
 

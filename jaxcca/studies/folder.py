@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tomli_w
 
-from ..checks import InputError
+from ..core.checks import InputError
 from ..tables.writing import write_atomically
 from .config import Config
 from .study import Study

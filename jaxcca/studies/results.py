@@ -10,11 +10,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..checks import InputError
-from ..ensemble import Runs
-from ..flows import Flow
-from ..problems import Problem
-from ..vocabulary import OPTIMAL, OUTCOMES
+from ..analysis.survey import Runs
+from ..core.checks import InputError
+from ..core.names import OPTIMAL, OUTCOMES
+from ..flows.rules import Flow
+from ..problems.problem import Problem
 from .folder import Folder
 from .study import Study
 from .tasks import SCHEMA

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import threadpoolctl
 
-from .. import checks
-from ..blocks import in_parallel, layout_for, worker_count
-from ..checks import InputError
-from ..progress import progress_bar
+from ..core import checks
+from ..core.checks import InputError
+from ..core.progress import progress_bar
+from ..engine.dispatch import in_parallel, layout_for, worker_count
 from ..tables.writing import write_atomically
 from .cluster import Finished, compute_remotely
 from .config import read_config

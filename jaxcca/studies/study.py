@@ -8,15 +8,15 @@ from types import ModuleType
 
 import numpy as np
 
-from .. import checks
-from ..checks import InputError
-from ..ensemble import Runs, survey
-from ..flows import Flow
-from ..moments import Moments
-from ..problems import Problem, check_problem_size, planted
-from ..starts import sample
+from ..analysis.survey import Runs, survey
+from ..core import checks
+from ..core.checks import InputError
+from ..flows.lookup import find_flow
+from ..flows.rules import Flow
+from ..flows.starts import sample
+from ..problems.moments import Moments
+from ..problems.problem import Problem, check_problem_size, planted
 from ..tables.views import read_arrays, read_views
-from ..user_rules import find_flow
 from .config import KEYS, Cell, Config, ProblemConfig
 
 _PLANTED_KEYS = ("p", "problem.correlations", "problem.n", "problem.m")

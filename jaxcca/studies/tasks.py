@@ -12,14 +12,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..blocks import current_device
-from ..checks import InputError
-from ..ensemble import Runs, snapshots
-from ..equilibria import equilibrium
-from ..linearization import linearize
-from ..measures import captured
-from ..problems import solve
-from ..vocabulary import OUTCOMES
+from ..analysis.equilibria import equilibrium
+from ..analysis.linearization import linearize
+from ..analysis.survey import Runs, snapshots
+from ..core.checks import InputError
+from ..core.names import OUTCOMES
+from ..engine.dispatch import current_device
+from ..flows.measures import captured
+from ..problems.problem import solve
 from .config import Cell, Config
 from .study import Study
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..checks import InputError
+from ..core.checks import InputError
 
 _SAMPLE_BYTES = 2**20
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "#n/a", "?", ".", "-"]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..checks import DataWarning, InputError
+from ..core.checks import DataWarning, InputError
 from .delimited import normal, parse_numbers, read_text_table
 
 _LABEL_NAMES = {"", "id", "index", "row", "unnamed: 0", "rownames", "row.names"}

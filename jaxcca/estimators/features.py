@@ -8,8 +8,8 @@ import numpy as np
 import scipy.linalg
 import scipy.spatial
 
-from . import checks
-from .checks import InputError
+from ..core import checks
+from ..core.checks import InputError
 
 KERNELS = ("linear", "rbf", "poly", "homogeneous", "precomputed")
 

@@ -9,13 +9,19 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from .checks import InputError
+from ..core.checks import InputError
+from ..core.precision import EPS
+from ..flows.coordinates import Diagonal, Frame, Whitened, chart_of
+from ..flows.jacobians import (
+    newton,
+    root_speeds,
+    rule_derivatives,
+    rule_jacobian,
+    velocity_jacobian,
+)
+from ..flows.rules import Elliptic, Flow, Logarithmic, check_flow, checked_states
+from ..problems.problem import Problem
 from .equilibria import moves, symmetry_generators
-from .flows import Elliptic, Flow, Logarithmic, check_flow, checked_states
-from .frames import Diagonal, Frame, Whitened, chart_of
-from .jacobians import newton, root_speeds, rule_derivatives, rule_jacobian, velocity_jacobian
-from .precision import EPS
-from .problems import Problem
 
 # Above this order, a Jacobian without block structure is not formed unless asked for.
 _DENSE_ORDER = 1500

@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from .algebra import T, mul, mul_shared, store
-from .vectorize import is_safe_batch, lane_by_lane
+from .batching import is_safe_batch, lane_by_lane
 
 
 class _Value(NamedTuple):

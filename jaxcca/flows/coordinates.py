@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .algebra import T, mul, mul_shared, spread, store, unit_columns
-from .flows import Custom, Flow, Logarithmic, State
-from .problems import Problem
+from ..engine.algebra import T, mul, mul_shared, spread, store, unit_columns
+from ..problems.problem import Problem
+from .rules import Custom, Flow, Logarithmic, State
 
 
 class Identity(NamedTuple):

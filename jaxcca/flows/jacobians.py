@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .checks import fits_in_memory
-from .flows import Flow, State
-from .frames import Frame
-from .precision import EPS, float64
+from ..core.checks import fits_in_memory
+from ..core.precision import EPS, float64
+from .coordinates import Frame
+from .rules import Flow, State
 
 
 def _rule(flow: Flow, frame: Frame, n: int, W: Array) -> Array:

@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from . import checks
-from .algebra import (
+from ..core import checks
+from ..core.names import METRICS
+from ..engine.algebra import (
     LT,
     UT,
     T,
@@ -22,8 +23,7 @@ from .algebra import (
     store,
     total,
 )
-from .flows import Elliptic, Flow, Logarithmic, Rival, State, Theory
-from .vocabulary import METRICS
+from .rules import Elliptic, Flow, Logarithmic, Rival, State, Theory
 
 
 def _elliptic(name: str, equation: str, K: Callable[[Array], State], theory: Theory) -> Flow:

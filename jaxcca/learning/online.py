@@ -14,9 +14,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from .algebra import select
-from .flows import Flow, State
-from .learning import Optimizer, update
+from ..engine.algebra import select
+from ..flows.rules import Flow, State
+from .learn import Optimizer, update
 from .minibatch import estimate_rule
 
 _AXES = 6

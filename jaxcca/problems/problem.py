@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from . import checks
-from .canonical import Basis
-from .checks import InputError
+from ..core import checks
+from ..core.checks import InputError
+from ..core.precision import EPS, checked, is_traced
+from .basis import Basis
 from .moments import Moments, View, condition_of, warn_left_out
-from .precision import EPS, checked, is_traced
 
 
 class TooFewRowsError(InputError):

@@ -6,10 +6,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .algebra import T, column_squares, dd, diagonal, inv, mul, spread, squares, store, total
-from .flows import Flow, State
-from .frames import Chart, Diagonal, Frame, apply
-from .vocabulary import OUTCOMES
+from ..core.names import OUTCOMES
+from ..engine.algebra import (
+    T,
+    column_squares,
+    dd,
+    diagonal,
+    inv,
+    mul,
+    spread,
+    squares,
+    store,
+    total,
+)
+from ..flows.coordinates import Chart, Diagonal, Frame, apply
+from ..flows.rules import Flow, State
 
 CANONICAL, FLIPPED, SUBSPACE, SADDLE, COLLAPSED, DIVERGED, SINGULAR, UNSETTLED = range(
     len(OUTCOMES)

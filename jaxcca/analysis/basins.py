@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from . import checks
-from .checks import InputError
-from .ensemble import Runs, survey
+from ..core import checks
+from ..core.checks import InputError
+from ..flows.coordinates import chart_of
+from ..flows.rules import Flow, checked_states
+from ..problems.problem import Problem, solve
 from .equilibria import equilibrium
-from .flows import Flow, checked_states
-from .frames import chart_of
-from .problems import Problem, solve
+from .survey import Runs, survey
 
 Pair = tuple[Any, Any]
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import checks
-from .algebra import T, diagonal, identity, inv, mul, squares, store, total
-from .blocks import in_parallel, layout_for, run_blocks
-from .checks import InputError
-from .flows import State
-from .frames import Dense, apply
-from .problems import Problem
-from .vocabulary import REGIONS
+from ..core import checks
+from ..core.checks import InputError
+from ..core.names import REGIONS
+from ..engine.algebra import T, diagonal, identity, inv, mul, squares, store, total
+from ..engine.dispatch import in_parallel, layout_for, run_blocks
+from ..problems.problem import Problem
+from .coordinates import Dense, apply
+from .rules import State
 
 _POLAR_ITERATIONS = 10
 _SQUARINGS = 14

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .vectorize import lane_by_lane
+from .batching import lane_by_lane
 
 # Past these sizes, library routines win and unrolled code compiles slowly.
 _UNROLLED_TERMS = 12

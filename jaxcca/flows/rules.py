@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import checks, precision
-from .algebra import T, mul, store
-from .checks import InputError
-from .lanes import each_lane
-from .problems import Problem
-from .vectorize import vmap
-from .vocabulary import METRICS
+from ..core import checks, precision
+from ..core.checks import InputError
+from ..core.names import METRICS
+from ..engine.algebra import T, mul, store
+from ..engine.batching import vmap
+from ..engine.lanes import each_lane
+from ..problems.problem import Problem
 
 State = tuple[Array, Array]
 

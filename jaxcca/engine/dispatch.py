@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from .layouts import Layout, layout_on, map_blocks
-from .precision import float64
-from .progress import progress_bar
+from ..core.precision import float64
+from ..core.progress import progress_bar
+from .blocks import Layout, layout_on, map_blocks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .checks import InputError
-from .flows import Flow, at_states, precondition, velocity
-from .problems import Problem
+from ..core.checks import InputError
+from ..problems.problem import Problem
+from .rules import Flow, at_states, precondition, velocity
 
 
 def residual(flow: Flow, problem: Problem, x: Any, y: Any) -> Any:

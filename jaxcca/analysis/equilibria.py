@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 import scipy.linalg
 
-from . import checks
-from .checks import InputError
-from .flows import Flow, Logarithmic, check_flow
-from .frames import chart_of
-from .jacobians import newton, rule_derivatives
-from .moments import stacked_root
-from .problems import Problem
+from ..core import checks
+from ..core.checks import InputError
+from ..flows.coordinates import chart_of
+from ..flows.jacobians import newton, rule_derivatives
+from ..flows.rules import Flow, Logarithmic, check_flow
+from ..problems.moments import stacked_root
+from ..problems.problem import Problem
 
 
 def equilibrium(

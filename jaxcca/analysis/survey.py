@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import checks
-from .blocks import in_chunks, layout_for
-from .checks import InputError
-from .flows import Flow, check_flow, checked_states
-from .frames import chart_of
-from .integration.batch import Batch
-from .integration.clock import Controls, Status
-from .integration.trajectory import checked_times
-from .problems import Problem
+from ..core import checks
+from ..core.checks import InputError
+from ..core.intervals import wilson
+from ..core.names import OPTIMAL, OUTCOMES
+from ..engine.dispatch import in_chunks, layout_for
+from ..flows.coordinates import chart_of
+from ..flows.rules import Flow, check_flow, checked_states
+from ..integration.batch import Batch
+from ..integration.clock import Controls, Status
+from ..integration.trajectory import checked_times
+from ..problems.problem import Problem
 from .settling import Ends, optimum_attracts, settle
-from .statistics import wilson
-from .vocabulary import OPTIMAL, OUTCOMES
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -6,8 +6,8 @@ import functools
 import numpy as np
 import scipy.linalg
 
+from ..core.precision import EPS
 from .moments import condition_of
-from .precision import EPS
 
 
 @dataclasses.dataclass(frozen=True)

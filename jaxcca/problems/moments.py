@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from .checks import DataWarning, InputError, fits_in_memory, real_array
-from .precision import EPS
+from ..core.checks import DataWarning, InputError, fits_in_memory, real_array
+from ..core.precision import EPS
 
 # Forming cross-products squares the condition number. Past this one, use QR on the rows.
 _GRAM_CONDITION = 1e6

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import precision
-from .checks import InputError, state_shapes
-from .flows import Elliptic, Flow, Logarithmic, State, check_flow
+from ..core import precision
+from ..core.checks import InputError, state_shapes
+from ..flows.rules import Elliptic, Flow, Logarithmic, State, check_flow
 
 
 @dataclasses.dataclass(frozen=True)

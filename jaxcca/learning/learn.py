@@ -13,19 +13,19 @@ import optax
 import scipy.linalg
 from jax import Array
 
-from . import checks, precision
-from .algebra import norm_of, select, store
-from .blocks import in_chunks, layout_for, run_blocks, worker_count
-from .checks import InputError
-from .flows import Custom, Flow, Logarithmic, State, check_flow, checked_states
-from .frames import Dense, apply
-from .integration.clock import ESCAPE
-from .layouts import Layout
-from .measures import span_correlations
+from ..core import checks, precision
+from ..core.checks import InputError
+from ..engine.algebra import norm_of, select, store
+from ..engine.batching import lane_by_lane
+from ..engine.blocks import Layout
+from ..engine.dispatch import in_chunks, layout_for, run_blocks, worker_count
+from ..flows.coordinates import Dense, apply
+from ..flows.measures import span_correlations
+from ..flows.rules import Custom, Flow, Logarithmic, State, check_flow, checked_states
+from ..integration.clock import ESCAPE
+from ..problems.moments import Moments, paired_rows
+from ..problems.problem import Problem
 from .minibatch import estimate_rule
-from .moments import Moments, paired_rows
-from .problems import Problem
-from .vectorize import lane_by_lane
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 # The weight of the newest batch in the running estimate of S that a logarithmic flow inverts.

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from ..core.checks import InputError
 from .catalogue import flow
-from .checks import InputError
-from .flows import Flow, custom
+from .rules import Flow, custom
 
 
 def find_flow(name: str, folder: Path) -> tuple[Flow, ModuleType | None]:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ..core.precision import EPS
+from ..engine.dispatch import run_blocks
+from ..flows.coordinates import chart_of
+from ..flows.rules import Custom, Flow
+from ..integration.batch import Batch
+from ..integration.clock import Controls, Status
+from ..problems.problem import Problem, solve
 from . import outcomes
-from .blocks import run_blocks
-from .flows import Custom, Flow
-from .frames import chart_of
-from .integration.batch import Batch
-from .integration.clock import Controls, Status
 from .outcomes import DIVERGED, SINGULAR, SUBSPACE, UNSETTLED, Reading
-from .precision import EPS
-from .problems import Problem, solve
 
 # Float32 carries a run down to this residual; float64 takes it from there.
 _FLOAT32_PAUSE = 1e-4

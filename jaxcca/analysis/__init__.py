@@ -1,0 +1,1 @@
+"""Ensembles with labelled outcomes, equilibria, stability and basins."""

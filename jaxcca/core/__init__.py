@@ -1,0 +1,1 @@
+"""What every layer uses: input checks, precision, progress, names and intervals."""

@@ -1,0 +1,1 @@
+"""Rules, the named catalogue, and what is measured at a state."""

@@ -1,0 +1,1 @@
+"""Rules as learning algorithms: exact steps, minibatches and streams."""

@@ -1,0 +1,1 @@
+"""CCA problems, the moments of data, and the canonical basis."""
