@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from ..core import checks
 from ..core.checks import InputError
 from ..flows.rules import Flow
 from ..problems.basis import leading_signs
-from ..problems.moments import Moments, paired_rows
+from ..problems.moments import Moments
 from ..problems.problem import Problem, solve
-from .base import TwoViews, column_correlations, fitted, seed_from, solve_by_flow
+from ..problems.views import paired_rows
+from .base import RandomState, TwoViews, column_correlations, fitted, seed_from, solve_by_flow
 from .inference import overall_tests, permutation_p_values, sequential_tests
 
 
@@ -35,7 +37,7 @@ class _Model:
 
     moments: Moments
     n_components: int | None
-    ridge: Any
+    ridge: float | tuple[float, float]
     solver: str | Flow
     seed: int
 
@@ -44,10 +46,19 @@ class _Model:
         return Problem.from_moments(self.moments, self.ridge)
 
     @functools.cached_property
+    def ranks(self) -> tuple[int, int]:
+        """Without a ridge, the problem has already lost its dependent columns."""
+        problem, (x_ridge, y_ridge) = self.problem, checks.per_view(self.ridge, "ridge")
+        return (
+            self.moments.rank(0) if x_ridge else problem.n,
+            self.moments.rank(1) if y_ridge else problem.m,
+        )
+
+    @functools.cached_property
     def pairs(self) -> _Pairs:
         problem, moments = self.problem, self.moments
-        p = min(problem.A.shape) if self.n_components is None else self.n_components
-        p = checks.pair_count(p, problem.n, problem.m, "n_components")
+        p = min(self.ranks) if self.n_components is None else self.n_components
+        p = checks.pair_count(p, *self.ranks, "n_components")
         exact = self.solver == "exact"
         found = solve(problem, p) if exact else solve_by_flow(problem, p, self.solver, self.seed)
         # The root stands in for the centred rows: it has the same cross-products.
@@ -59,8 +70,7 @@ class _Model:
         objective = correlations = np.minimum(found.correlations, 1)
         if np.any(self.ridge):
             correlations = column_correlations(*variates)
-            # A ridge admits directions in which the data do not vary; they keep their size.
-            spreads = [np.where(s > 1e-10, s, 1) for s in np.linalg.norm(variates, axis=1)]
+            spreads = [np.where(s > 0, s, 1) for s in np.linalg.norm(variates, axis=1)]
             weights, variates = (
                 [a / s for a, s in zip(k, spreads, strict=True)] for k in (weights, variates)
             )
@@ -151,28 +161,28 @@ class CCA(TwoViews):
         *,
         ridge: float | tuple[float, float] = 0.0,
         solver: str | Flow = "exact",
-        random_state: Any = 0,
+        random_state: RandomState = 0,
     ) -> None:
         self.n_components = n_components
         self.ridge = ridge
         self.solver = solver
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         self._forget()
         model = self._model_of(Moments.of(*self._checked(X, y, reset=True)))
         model.pairs  # noqa: B018  (a fit that cannot be made fails here)
         self._model = model
         return self
 
-    def partial_fit(self, X: Any, y: Any) -> Self:
+    def partial_fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         """Add rows. The result equals that of one `fit` of all rows, and is solved when read."""
         first = not self.__sklearn_is_fitted__()
         moments = Moments.of(*self._checked(X, y, reset=first))
         self._model = self._model_of(moments if first else self._model.moments.merge(moments))
         return self
 
-    def permutation_test(self, X: Any, y: Any, n_permutations: int = 999) -> np.ndarray:
+    def permutation_test(self, X: ArrayLike, y: ArrayLike, n_permutations: int = 999) -> np.ndarray:
         """For each fitted pair, the p-value that it and all later correlations are zero.
 
         X and y are the rows of the fit. The test needs no normality, and holds with a ridge.

@@ -3,13 +3,14 @@
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
-from ..core.checks import DataWarning, InputError, fits_in_memory, real_array
+from ..core.checks import DataWarning, InputError, fits_in_memory
 from ..core.precision import EPS
+from .views import SINGLE, column_names, paired_rows, rounding_of
 
 # Forming cross-products squares the condition number. Past this one, use QR on the rows.
 _GRAM_CONDITION = 1e6
@@ -34,13 +35,15 @@ class Moments:
     shift: np.ndarray  # The mean is shift + offset: in two parts, it survives a large shift.
     offset: np.ndarray
     root: np.ndarray
-    rounding: np.ndarray  # machine epsilon of each column as it was given
+    rounding: np.ndarray  # the relative rounding error of each column as it was given
     names: tuple[tuple[str, ...], tuple[str, ...]]
 
     @classmethod
-    def of(cls, X: Any, Y: Any) -> "Moments":
+    def of(cls, X: ArrayLike, Y: ArrayLike) -> "Moments":
         names = column_names(X, "X"), column_names(Y, "Y")
-        rounding = np.concatenate([_rounding(X, len(names[0])), _rounding(Y, len(names[1]))])
+        rounding = np.concatenate(
+            [rounding_of(view) * np.ones(len(own)) for view, own in zip((X, Y), names, strict=True)]
+        )
         X, Y = paired_rows(X, Y)
         columns = len(rounding)
         fits_in_memory(40 * columns**2, f"CCA of {columns:,} columns", "use StreamingCCA")
@@ -76,6 +79,15 @@ class Moments:
         scale = np.hypot.reduce(self.root[:, columns], axis=0, initial=0.0) / np.sqrt(self.rows - 1)
         return np.where(scale > self.rounding[columns] * np.abs(self.mean[columns]) / 2, scale, 0)
 
+    def rank(self, side: int) -> int:
+        """The number of directions in which a view varies by more than its rounding."""
+        columns, scale = self.columns(side), self.scale(side)
+        root = self.root[:, columns] / np.sqrt(self.rows - 1)
+        noise = self.rounding[columns] * np.hypot(self.mean[columns], scale)
+        varies = scale > 0
+        unit, noise = root[:, varies] / scale[varies], noise[varies] / scale[varies]
+        return min(numerical_rank(unit, noise, self.rows), self.rows - 1)
+
     def standardized(
         self, side: int, *, drop_dependent: bool
     ) -> tuple[View, np.ndarray, list[str]]:
@@ -90,7 +102,11 @@ class Moments:
         if not len(kept):
             raise InputError(f"every column of {'XY'[side]} is constant: {', '.join(names)}")
         if drop_dependent:
-            sources = _dependent(root[:, kept] / scale[kept], noise[kept] / scale[kept])
+            sources = _dependent(
+                root[:, kept] / scale[kept],
+                noise[kept] / scale[kept],
+                pivot=self.rounding[columns].max() > SINGLE,
+            )
             for j, others in sources.items():
                 kind = "duplicate" if len(others) == 1 else "combination"
                 listed = ", ".join(names[i] for i in kept[others[:5]]) + ", …" * (len(others) > 5)
@@ -103,36 +119,6 @@ def warn_left_out(notes: Sequence[str]) -> None:
     if notes:
         message = f"left out columns that carry no information: {'; '.join(notes)}"
         warnings.warn(message, DataWarning, stacklevel=4)
-
-
-def column_names(view: Any, label: str) -> tuple[str, ...]:
-    if hasattr(view, "columns"):
-        return tuple(map(str, view.columns))
-    if getattr(view, "name", None) is not None:
-        return (str(view.name),)
-    shape = view.shape if hasattr(view, "shape") else real_array(view, label).shape
-    return tuple(f"{label.lower()}{j}" for j in range(shape[1] if len(shape) > 1 else 1))
-
-
-def as_columns(view: Any, label: str) -> np.ndarray:
-    """A view as a float64 matrix; a vector is one column."""
-    array = real_array(view, label)
-    if array.ndim not in (1, 2) or array.size == 0:
-        raise InputError(f"{label} must have shape (rows, columns), and has shape {array.shape}")
-    return array.reshape(len(array), -1)
-
-
-def paired_rows(X: Any, Y: Any) -> tuple[np.ndarray, np.ndarray]:
-    X, Y = as_columns(X, "X"), as_columns(Y, "Y")
-    if len(X) != len(Y):
-        raise InputError(f"X has {len(X)} rows and Y has {len(Y)}; they must be paired")
-    return X, Y
-
-
-def _rounding(view: Any, width: int) -> np.ndarray:
-    dtypes = view.dtypes if hasattr(view, "columns") else [getattr(view, "dtype", None)] * width
-    single = [str(dtype).lower() == "float32" for dtype in dtypes]
-    return np.where(single, float(np.finfo(np.float32).eps), EPS)
 
 
 def _root_from_gram(
@@ -179,9 +165,9 @@ def _root_from_rows(
     return offset, root
 
 
-def stacked_root(*blocks: np.ndarray) -> Any:
+def stacked_root(*blocks: np.ndarray) -> np.ndarray:
     """A triangular matrix with the same cross-products as these rows."""
-    return np.linalg.qr(np.vstack(blocks), mode="r")
+    return np.asarray(np.linalg.qr(np.vstack(blocks), mode="r"))
 
 
 def condition_of(factor: np.ndarray) -> float:
@@ -191,27 +177,41 @@ def condition_of(factor: np.ndarray) -> float:
     return 1 / max(reciprocal, 1e-300)
 
 
-def _dependent(unit: np.ndarray, noise: np.ndarray) -> dict[int, np.ndarray]:
-    """Columns that earlier ones explain to within rounding, each with those earlier ones."""
+def numerical_rank(unit: np.ndarray, noise: np.ndarray, rows: int) -> int:
+    """The rank, at least 1, of `rows` rows with the root `unit`: columns of length 1 ± `noise`."""
+    columns = unit.shape[1]
+    lengths = scipy.linalg.svdvals(unit / (noise + max(32, columns) * EPS), check_finite=False)
+    # Errors that are independent between columns stay below this in every direction.
+    return max(1, int((lengths > np.sqrt(1 + columns / rows)).sum()))
+
+
+def _dependent(unit: np.ndarray, noise: np.ndarray, *, pivot: bool) -> dict[int, np.ndarray]:
+    """Columns that others explain to within rounding, each with those others.
+
+    The earliest columns are kept, or with `pivot` the best conditioned: in half precision,
+    the earliest may magnify the rounding until it shows in the correlations.
+    """
     rows, columns = unit.shape
     noise = noise + 32 * EPS
     if rows >= columns:
         condition = condition_of(stacked_root(unit) + 1e-100 * np.eye(columns))
         if condition * (10 * columns * noise.max()) ** 2 < 1:
             return {}
+    order = scipy.linalg.qr(unit / noise, mode="r", pivoting=True)[1] if pivot else range(columns)
     basis, inverse = np.zeros((rows, columns)), np.zeros((columns, columns))
     kept: list[int] = []
     sources = {}
-    for j in range(columns):
+    for j in order:
         known = basis[:, : len(kept)]
         along = known.T @ unit[:, j]
         rest = unit[:, j] - known @ along
         rest -= known @ (known.T @ rest)  # twice, or orthogonality is lost
         weights, length = inverse[: len(kept), : len(kept)] @ along, np.linalg.norm(rest)
         if length <= np.hypot(noise[j], np.linalg.norm(weights * noise[kept])) and kept:
-            sources[j] = np.array(kept)[np.abs(weights) > 1e-4 * np.abs(weights).max()]
+            least = min(0.5, max(1e-4, 4 * noise[j])) * np.abs(weights).max()
+            sources[j] = np.sort(np.array(kept)[np.abs(weights) >= least])
             continue
         basis[:, len(kept)] = rest / length
         inverse[: len(kept) + 1, len(kept)] = np.append(-weights, 1) / length
         kept.append(j)
-    return sources
+    return dict(sorted(sources.items()))
