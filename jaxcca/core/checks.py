@@ -6,8 +6,9 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import psutil
 import scipy.sparse
+
+from .memory import in_units, memory_limit
 
 
 class InputError(ValueError):
@@ -18,7 +19,7 @@ class DataWarning(UserWarning):
     """Columns or rows were left out of an analysis."""
 
 
-def real_array(value: Any, name: str, ndim: int | None = None) -> np.ndarray:
+def real_array(value: object, name: str, ndim: int | None = None) -> np.ndarray:
     """Return `value` as a finite float64 array."""
     if scipy.sparse.issparse(value):
         raise InputError(f"{name} is sparse; pass a dense array, such as {name}.toarray()")
@@ -43,20 +44,20 @@ def real_array(value: Any, name: str, ndim: int | None = None) -> np.ndarray:
     return array
 
 
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+def whole_number(value: object, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number, at least {least}; got {value!r}")
     return int(value)
 
 
-def positive(value: Any, name: str, *, or_zero: bool = False) -> float:
+def positive(value: object, name: str, *, or_zero: bool = False) -> float:
     number = float(real_array(value, name, ndim=0))
     if number < 0 or (number == 0 and not or_zero):
         raise InputError(f"{name} must be {'zero or ' * or_zero}positive; got {value!r}")
     return number
 
 
-def one_of(value: Any, name: str, allowed: Collection[str]) -> str:
+def one_of(value: object, name: str, allowed: Collection[str]) -> str:
     if isinstance(value, str) and value in allowed:
         return value
     close = difflib.get_close_matches(str(value), allowed, n=1, cutoff=0.8)
@@ -73,13 +74,13 @@ def per_view(value: Any, name: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def pair_count(p: Any, n: int, m: int, name: str = "p") -> int:
-    if whole_number(p, name) > min(n, m):
+def pair_count(p: object, n: int, m: int, name: str = "p") -> int:
+    if (count := whole_number(p, name)) > min(n, m):
         raise InputError(
             f"{name} = {p} is too large: views of {n} and {m} independent columns "
             f"have at most min(n, m) = {min(n, m)} canonical pairs"
         )
-    return int(p)
+    return count
 
 
 def state_shapes(x: tuple[int, ...], y: tuple[int, ...], n: int, m: int) -> int:
@@ -93,9 +94,9 @@ def state_shapes(x: tuple[int, ...], y: tuple[int, ...], n: int, m: int) -> int:
 
 def fits_in_memory(size: float, what: str, remedy: str) -> None:
     """Refuse work whose arrays, of `size` bytes, would take over 80% of the memory."""
-    memory = psutil.virtual_memory().total
-    if size > 0.8 * memory:
+    limit = memory_limit()
+    if size > 0.8 * limit.size:
         raise InputError(
-            f"{what} needs about {size / 2**30:,.0f} GiB of memory, "
-            f"and this machine has {memory / 2**30:,.0f} GiB; {remedy}"
+            f"{what} needs about {in_units(size)} of memory, "
+            f"and {limit.source} has {in_units(limit.size)}; {remedy}"
         )
