@@ -38,7 +38,7 @@ def test_ranges_repeats_and_overrides():
 
 def test_the_gap_key_sets_the_gap():
     config = read_config(BASE, ["problem.gap=0.05"])
-    problem = Study.of(config)[0].problem(config.cell(0))
+    problem = Study.of(config).problem(config.cell(0))
     assert_allclose(jc.solve(problem).correlations, [0.9, 0.7, 0.5, 0.45, 0.15])
 
 
@@ -75,6 +75,42 @@ def test_a_wrong_config_gets_one_line_and_no_folder(override, message, tmp_path)
     assert not (tmp_path / "out").exists()
 
 
+DEEP = {
+    "arrays": "[" * 2000 + "]" * 2000,
+    "inline tables": "{a = " * 2000 + "1" + "}" * 2000,
+    "dotted keys": "{" + ".".join("a" * 2000) + " = 1}",
+    "within the parser's reach": "[" * 100 + "]" * 100,
+}
+
+
+def refuses_depth(*arguments):
+    with pytest.raises(jc.InputError, match="nested over 16 levels") as caught:
+        read_config(*arguments)
+    assert len(str(caught.value)) < 300
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_deep_toml_gets_one_line(kind, tmp_path):
+    (tmp_path / "deep.toml").write_text(f"p = {DEEP[kind]}")
+    refuses_depth(tmp_path / "deep.toml")
+    refuses_depth(BASE, [f"sweep.p={DEEP[kind]}"])
+
+
+def test_deep_keys_and_dictionaries_get_one_line(tmp_path):
+    key = ".".join("a" * 2000)
+    (tmp_path / "deep.toml").write_text(f"[{key}]")
+    refuses_depth(tmp_path / "deep.toml")
+    refuses_depth(BASE, [f"{key}=1"])
+    for wrap in (lambda v: [v], lambda v: (v,), lambda v: {"a": v}):
+        value = 1
+        for _ in range(2000):
+            value = wrap(value)
+        refuses_depth(BASE | {"p": value})
+    circle = dict(BASE)
+    circle["sweep"] = circle
+    refuses_depth(circle)
+
+
 def test_problems_from_files(views, problem, tmp_path):
     np.savez(tmp_path / "abc.npz", A=problem.A, B=problem.B, C=problem.C)
     pd.DataFrame(np.hstack(views), columns=[*"abcdef", *(f"y{k}" for k in range(5))]).to_csv(
@@ -86,10 +122,10 @@ def test_problems_from_files(views, problem, tmp_path):
     ]:
         (tmp_path / "study.toml").write_text(f"\ufeffp = 2\n[problem]\n{text}")
         config = read_config(tmp_path / "study.toml")
-        assert_allclose(Study.of(config)[0].problem(config.cell(0)).A, expected.A, atol=1e-13)
+        assert_allclose(Study.of(config).problem(config.cell(0)).A, expected.A, atol=1e-13)
 
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("configs/*.toml")), ids=str)
 def test_shipped_configs_load(path):
-    study, _ = Study.of(read_config(path))
+    study = Study.of(read_config(path))
     assert study.problem(study.config.cell(len(study.config) - 1)).n >= 3

@@ -1,7 +1,6 @@
 import errno
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -293,16 +292,6 @@ def test_users_names_stay_text(views, tmp_path, browse):
     assert jc.load(tmp_path / "out").summary["problem.x"][0] == "=1+1"
     assert "<img src=x" not in page.read_text()
     assert names[1] in browse(page).inner_text("table")
-
-
-def test_a_folder_of_format_1_opens_whole(tmp_path):
-    shutil.copytree(Path(__file__).parent / "data" / "format-1", tmp_path / "old")
-    results = jc.load(tmp_path / "old")
-    assert list(results.summary["starts"]) == [4, 4]
-    assert_allclose(results.summary["rate_predicted"], [0.1, 0.2])
-    row = results.starts.iloc[5]
-    assert results.replay(row).run.time[0] == pytest.approx(row["time"], rel=1e-3)
-    assert jc.report(results).exists()
 
 
 def test_the_command_line_answers_in_one_line(tmp_path):

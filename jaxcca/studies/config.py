@@ -19,6 +19,8 @@ from ..analysis.survey import MAX_STEPS, RTOL
 from ..core.checks import InputError
 
 MAX_CELLS = 250_000
+# No key needs more than five levels.
+_MAX_DEPTH = 16
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -32,7 +34,7 @@ class _Section(pydantic.BaseModel):
 
     @pydantic.field_validator("*", mode="before")
     @classmethod
-    def _as_people_write_it(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+    def _as_people_write_it(cls, value: object, info: pydantic.ValidationInfo) -> object:
         if isinstance(value, float) and value.is_integer():
             return int(value)  # count = 1e6
         if isinstance(value, str) and info.field_name in ("x", "y"):
@@ -168,13 +170,14 @@ class Config:
         return _nested(self.fixed) | ({"sweep": self.axes} if self.axes else {})
 
 
-def read_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+def read_config(source: str | Path | Mapping[str, object], overrides: Sequence[str] = ()) -> Config:
     """From a TOML file or a dictionary. Each override is KEY=VALUE."""
     if isinstance(source, Mapping):
+        _check_depth(source, "the config")
         document, folder = copy.deepcopy(dict(source)), Path.cwd()
     else:
         try:
-            document = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+            document = _parsed(Path(source).read_text(encoding="utf-8-sig"), "it")
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the config {source}: {error}") from None
         folder = Path(source).resolve().parent
@@ -184,14 +187,37 @@ def read_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
         if not equals:
             raise InputError(f"an override must be KEY=VALUE; got {override!r}")
         try:
-            value = tomllib.loads(f"value = {text}")["value"]
+            value = _parsed(f"value = {text}", f"--set {key}")["value"]
         except tomllib.TOMLDecodeError:
             value = text  # a bare word
+        if key.count(".") > _MAX_DEPTH:
+            raise _too_deep(f"--set {key[:40]}…")
         if key in ("problem.file", "problem.y_file") and isinstance(value, str):
             value = str(Path(value).resolve())
         flat.pop(f"sweep.{key.lower()}", None)
         flat |= _flattened({key: value})
     return _resolved(flat, folder)
+
+
+def _parsed(text: str, name: str) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(name) from None
+    _check_depth(document, name)
+    return document
+
+
+def _check_depth(value: object, name: str, depth: int = 0) -> None:
+    if depth > _MAX_DEPTH:
+        raise _too_deep(name)
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _check_depth(item, name, depth + 1)
+
+
+def _too_deep(name: str) -> InputError:
+    return InputError(f"{name} is nested over {_MAX_DEPTH} levels deep; no key needs that")
 
 
 def _resolved(flat: dict[str, Any], folder: Path) -> Config:
@@ -242,7 +268,7 @@ def _check_key(key: str) -> None:
     raise InputError(f"{key}: unknown key{hint}; allowed: {', '.join(allowed)}")
 
 
-def _axis_length(key: str, axis: Any) -> int:
+def _axis_length(key: str, axis: object) -> int:
     if isinstance(axis, list) and axis:
         return len(axis)
     match list(axis.items()) if isinstance(axis, dict) else None:
@@ -263,7 +289,7 @@ def _expanded(key: str, axis: Any) -> list[Any]:
     return [round(value) if key in _WHOLE_KEYS else float(f"{value:.12g}") for value in values]
 
 
-def _flattened(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flattened(document: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in document.items():
         key = prefix + str(name).lower()
@@ -274,7 +300,7 @@ def _flattened(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+def _nested(flat: Mapping[str, object]) -> dict[str, Any]:
     document: dict[str, Any] = {}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
@@ -282,7 +308,7 @@ def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     return document
 
 
-def _validated(flat: Mapping[str, Any]) -> Cell:
+def _validated(flat: Mapping[str, object]) -> Cell:
     try:
         return Cell.model_validate({"problem": {}} | _nested(flat))
     except pydantic.ValidationError as failure:

@@ -1,143 +1,185 @@
-"""The result folder: its manifest, its lock and its parts."""
+"""The result folder: its manifest, its lock and its parts. All that is read is checked."""
 
 import contextlib
-import hashlib
+import errno
+import functools
 import json
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
-import pyarrow as pa
 import pyarrow.parquet as pq
 import tomli_w
 
 from ..core.checks import InputError
 from ..tables.writing import write_atomically
-from .config import Config
+from . import parts
+from .manifest import Manifest, fingerprint
+from .parts import DamageError, Header
 from .study import Study
+from .tasks import Part, Piece, Plan
 
-FORMAT_VERSION = 1
 _OWN_NAMES = ("config.toml", "summary.csv", "report.html", "starts", "figures")
+_NO_LOCKS = (errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
+_NAMED_PARTS = 5
 
 
 class Folder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self._manifest = self.path / "study.json"
+        self._manifest_path = self.path / "study.json"
 
-    def manifest(self) -> dict[str, Any]:
-        try:
-            manifest = json.loads(self._manifest.read_text(encoding="utf-8"))
-            version = manifest["format"]
-        except (FileNotFoundError, NotADirectoryError):
-            raise InputError(f"{self.path} is not a result folder: it has no study.json") from None
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self._manifest} is damaged") from None
-        if version != FORMAT_VERSION:
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        if not self._manifest_path.is_file():
+            raise InputError(f"{self.path} is not a result folder: it has no study.json")
+        if not (manifest := Manifest.read(self._manifest_path)):
             raise InputError(
-                f"{self.path} has format {version}, from a later release; upgrade jaxcca"
+                f"{self._manifest_path} is damaged; to repair it, run the study again "
+                f"with --out {self.path}"
             )
+        if not manifest.checksum:
+            self._compare_with_config(manifest)
         return manifest
 
-    def config(self) -> Config:
-        manifest = self.manifest()
-        return Config(manifest["fixed"], manifest["axes"], Path(manifest["folder"]))
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return Plan(self.manifest.config, self.manifest.chunk)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its holder dies, so a crash leaves none behind."""
+        """The system frees a lock when its holder dies. Where it has none, a file stands in."""
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise InputError(
-                f"another run is using {self.path}; wait, or choose another --out"
-            ) from None
-        try:
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(self._acquired(filelock.FileLock(self.path / ".lock")))
+            except OSError as error:
+                if error.errno not in _NO_LOCKS:
+                    raise
+                held.enter_context(self._acquired(filelock.SoftFileLock(self.path / ".running")))
             yield
-        finally:
-            lock.release()
 
-    def open_for(self, study: Study, chunk: int, used: dict[str, str]) -> int:
-        """Begin the study here, or check that it is the one begun. Return the chunk size."""
-        config = study.config
-        if self._manifest.exists():
-            self.check_same(study)
-        elif taken := [name for name in _OWN_NAMES if (self.path / name).exists()]:
-            raise InputError(
-                f"{self.path} already holds {taken[0]}, not from a study; choose another --out"
-            )
+    def open_for(self, study: Study, chunk: int, used: dict[str, str]) -> None:
+        """Begin the study here, or check that it is the one begun."""
+        found = Manifest.read(self._manifest_path) if self._manifest_path.exists() else None
+        if found:
+            self._refuse_changes(found, study)
+            self.manifest = found if found.checksum else found.sealed(study)
         else:
-            manifest = {
-                "format": FORMAT_VERSION,
-                "fixed": config.fixed,
-                "axes": config.axes,
-                "folder": str(config.folder),
-                "digests": study.digests,
-                "chunk": chunk,
-                "environment": used,
-            }
-            write_atomically(self._manifest, json.dumps(manifest, indent=1))
+            self.manifest = Manifest.of(study, self._chunk_to_use(study, chunk), used)
+        if self.manifest is not found:
+            write_atomically(self._manifest_path, json.dumps(self.manifest.model_dump(), indent=1))
         if not (self.path / "config.toml").exists():
-            write_atomically(self.path / "config.toml", tomli_w.dumps(config.as_document()))
+            write_atomically(self.path / "config.toml", tomli_w.dumps(study.config.as_document()))
         for draft in self.path.glob("starts/.*.draft"):
             draft.unlink()
-        return self.manifest()["chunk"]
 
     def check_same(self, study: Study) -> None:
-        old, new = (
-            _identity(self.config(), self.manifest()["digests"]),
-            _identity(study.config, study.digests),
-        )
-        changes = [
-            f"the content of {key}"
-            if str(old.get(key)).count("sha256:")
-            else f"{key} was {old.get(key, 'unset')}, now {new.get(key, 'unset')}"
-            for key in old | new
-            if old.get(key) != new.get(key)
-        ]
-        if changes:
-            raise InputError(
-                f"{self.path} holds a different study. What changed: {'; '.join(changes)[:600]}. "
-                "Choose another --out"
-            )
+        self._refuse_changes(self.manifest, study)
 
-    def part_path(self, task: int) -> Path:
+    def headers(self, *, repair: bool = False) -> Iterator[tuple[int, Header]]:
+        """Each part's number and header, in order.
+
+        Damaged parts are refused. To `repair`, they get hidden names, and so count as missing.
+        """
+        damaged = {}
+        for task in self._tasks():
+            try:
+                yield task, self._open(task)[0]
+            except DamageError as error:
+                damaged[task] = error
+        if damaged and not repair:
+            raise self._refusal(damaged)
+        for path in map(self._part_path, damaged):
+            path.replace(path.with_name(f".{path.name}.damaged"))
+
+    def read(self, task: int, columns: list[str] | None = None) -> Part:
+        try:
+            header, file = self._open(task)
+        except DamageError as error:
+            raise self._refusal({task: error}) from None
+        rows = file.read(columns, use_threads=False).replace_schema_metadata()
+        return Part(rows, header["pieces"])
+
+    def write(self, task: int, part: Part, used: dict[str, str]) -> None:
+        study, chunk = str(self.manifest.study), self.manifest.chunk
+        header = Header(environment=used, pieces=part.notes, study=study, chunk=chunk)
+        write_atomically(self._part_path(task), parts.encode(part.rows, header))
+
+    def _part_path(self, task: int) -> Path:
         return self.path / "starts" / f"part-{task:08d}.parquet"
 
-    def headers(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each readable part's number and header, in order. A damaged part counts as missing."""
-        for path in sorted(self.path.glob("starts/part-" + "[0-9]" * 8 + ".parquet")):
-            task = int(path.stem.removeprefix("part-"))
-            with contextlib.suppress(pa.ArrowInvalid):
-                yield task, self.header(task)
+    def _tasks(self) -> list[int]:
+        paths = self.path.glob("starts/part-" + "[0-9]" * 8 + ".parquet")
+        return sorted(int(path.stem.removeprefix("part-")) for path in paths)
 
-    def header(self, task: int) -> dict[str, Any]:
-        return json.loads(pq.read_schema(self.part_path(task)).metadata[b"jaxcca"])
+    def _open(self, task: int) -> tuple[Header, pq.ParquetFile]:
+        try:
+            content = self._part_path(task).read_bytes()
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.ENOENT):
+                raise
+            raise DamageError(error.strerror) from None
+        header, file = parts.decode(content, needs_checksum=self.manifest.format > 1)
+        if header.get("study") not in (None, self.manifest.study):
+            raise DamageError("it is from another study")
+        pieces = [Piece(note["cell"], note["first"], note["size"]) for note in header["pieces"]]
+        if task >= len(self.plan) or pieces != self.plan.pieces(task):
+            raise DamageError("it holds other starts than study.json expects")
+        return header, file
 
-    def rows(self, task: int, columns: list[str] | None = None) -> pa.Table:
-        with pq.ParquetFile(self.part_path(task)) as file:
-            return file.read(columns, use_threads=False).replace_schema_metadata()
+    def _refusal(self, damaged: dict[int, DamageError]) -> InputError:
+        named = [f"{self._part_path(task)} is damaged: {why}" for task, why in damaged.items()]
+        if (more := len(named) - _NAMED_PARTS) > 0:
+            named[_NAMED_PARTS:] = [f"so are {more:,} more parts"]
+        return InputError(
+            f"{'; '.join(named)}. Run the study again with --out {self.path} to recompute "
+            "what is damaged, or move that away to open the rest"
+        )
 
+    def _refuse_changes(self, manifest: Manifest, study: Study) -> None:
+        if changes := manifest.changes(study):
+            raise InputError(
+                f"{self.path} holds a different study, by its study.json. "
+                f"What changed: {'; '.join(changes)[:600]}. Choose another --out"
+            )
 
-def fingerprint(study: Study) -> str:
-    identity = json.dumps(_identity(study.config, study.digests), sort_keys=True)
-    return hashlib.sha256(identity.encode()).hexdigest()[:8]
+    def _chunk_to_use(self, study: Study, wanted: int) -> int:
+        """With no sound manifest, the folder must be free, or have parts of this very study."""
+        for task in self._tasks():
+            with contextlib.suppress(DamageError):
+                header, _ = parts.decode(self._part_path(task).read_bytes())
+                if header["study"] == fingerprint(study):
+                    return header["chunk"]
+        if self._manifest_path.exists():
+            raise InputError(
+                f"{self._manifest_path} is damaged, and no part shows that the folder holds "
+                "this study; restore that file, or choose another --out"
+            )
+        if taken := [name for name in _OWN_NAMES if (self.path / name).exists()]:
+            raise InputError(
+                f"{self.path} already holds {taken[0]}, not from this study; choose another --out"
+            )
+        return wanted
 
+    def _compare_with_config(self, manifest: Manifest) -> None:
+        """Format 1 has no checksum, but it wrote its config twice."""
+        try:
+            copy = tomllib.loads((self.path / "config.toml").read_text(encoding="utf-8"))
+        except (OSError, ValueError, RecursionError):
+            return
+        if copy != manifest.config.as_document():
+            raise InputError(
+                f"{self._manifest_path} and config.toml beside it describe different studies. "
+                "If you edited config.toml, move it away; if not, correct the one that is wrong"
+            )
 
-def _identity(config: Config, digests: dict[str, str]) -> dict[str, Any]:
-    """What defines the results. A data file counts by its content, so it may move."""
-
-    def by_content(key: str, value: Any) -> Any:
-        return f"sha256:{digests[value]}" if key.endswith("file") else value
-
-    identity = {key: by_content(key, value) for key, value in config.fixed.items()}
-    for key, options in config.axes.items():
-        identity[f"sweep.{key}"] = [by_content(key, option) for option in options]
-    identity["the order of the sweep"] = list(config.axes)
-    flows = config.axes.get("flow") or [config.fixed["flow"]]
-    return identity | {
-        f"the module of {name}": f"sha256:{digests[name]}" for name in flows if name in digests
-    }
+    def _acquired(self, lock: filelock.BaseFileLock) -> filelock.AcquireReturnProxy:
+        try:
+            return lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"another run is using {self.path}; wait, or choose another --out. "
+                f"If that run was killed, delete {lock.lock_file} and try again"
+            ) from None

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ..flows.rules import Flow
 from ..problems.problem import Problem
 from .folder import Folder
 from .study import Study
-from .tasks import SCHEMA
+from .tasks import SCHEMA, Note
 
 # Quantiles come from this many of a cell's first starts, which keeps memory bounded.
 QUANTILE_STARTS = 250_000
@@ -39,10 +40,11 @@ class Results:
 
     def __init__(self, path: str | Path) -> None:
         self._folder = Folder(path)
-        self.path, self.config = self._folder.path, self._folder.config()
+        self.path, self.config = self._folder.path, self._folder.manifest.config
+        self.format = self._folder.manifest.format
         self.environments: list[dict[str, str]] = []
         # For each cell: its linearisation, correlations, curves and error.
-        self.notes: dict[int, dict[str, Any]] = collections.defaultdict(dict)
+        self.notes: dict[int, Note] = collections.defaultdict(dict)
         self._counts = np.zeros((len(self.config), len(OUTCOMES)), dtype=np.int64)
         self._parts: dict[int, bool] = {}  # whether each holds starts for the quantiles
         for task, header in self._folder.headers():
@@ -60,7 +62,7 @@ class Results:
 
     @functools.cached_property
     def summary(self) -> pd.DataFrame:
-        def noted(name: str, default: Any) -> list[Any]:
+        def noted(name: str, default: object) -> list[Any]:
             return [self.notes.get(cell, {}).get(name, default) for cell in range(len(self.config))]
 
         table = self._keys()
@@ -82,7 +84,7 @@ class Results:
 
     @functools.cached_property
     def starts(self) -> pd.DataFrame:
-        parts = [SCHEMA.empty_table(), *map(self._folder.rows, self._parts)]
+        parts = [SCHEMA.empty_table(), *(self._folder.read(task).rows for task in self._parts)]
         rows = pa.concat_tables(parts).to_pandas()
         rows["outcome"] = rows["outcome"].astype(str).astype(pd.CategoricalDtype(OUTCOMES))
         keys = self._keys().drop(columns="cell")
@@ -95,7 +97,7 @@ class Results:
     def failures(self) -> dict[int, str]:
         return {cell: note["error"] for cell, note in self.notes.items() if "error" in note}
 
-    def replay(self, row: Any) -> Replay:
+    def replay(self, row: pd.Series | Mapping[str, int]) -> Replay:
         """Rebuild and rerun the start in a row of `starts`, or in {"cell": …, "start": …}."""
         index, start = int(row["cell"]), int(row["start"])
         if not 0 <= index < len(self.config) or not 0 <= start < self.config.counts[index]:
@@ -114,7 +116,7 @@ class Results:
 
     @functools.cached_property
     def _study(self) -> Study:
-        study, _ = Study.of(self.config)
+        study = Study.of(self.config)
         self._folder.check_same(study)
         return study
 
@@ -140,7 +142,7 @@ class Results:
             )
 
         for task in (task for task, useful in self._parts.items() if useful):
-            rows = self._folder.rows(task, ["cell", "start", "outcome", "rate", "time"])
+            rows = self._folder.read(task, ["cell", "start", "outcome", "rate", "time"]).rows
             keep = pc.is_in(rows["outcome"], pa.array(OPTIMAL)).to_numpy()
             keep &= rows["start"].to_numpy() < QUANTILE_STARTS
             cells, values = rows["cell"].to_numpy(), np.array([rows["rate"], rows["time"]])
@@ -154,5 +156,5 @@ class Results:
 
 
 def load(path: str | Path) -> Results:
-    """Open the result folder of `jaxcca run`."""
+    """Open the result folder of `jaxcca run`. A damaged file is refused, by name."""
     return Results(path)

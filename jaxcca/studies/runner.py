@@ -13,20 +13,21 @@ import threadpoolctl
 
 from ..core import checks
 from ..core.checks import InputError
+from ..core.memory import in_units
 from ..core.progress import progress_bar
 from ..engine.dispatch import in_parallel, layout_for, worker_count
-from ..tables.writing import write_atomically
 from .cluster import Finished, compute_remotely
 from .config import read_config
-from .folder import Folder, fingerprint
+from .folder import Folder
+from .manifest import fingerprint
 from .results import Results
 from .study import Study
-from .tasks import Part, Piece, Plan, compute, default_chunk, environment
+from .tasks import Part, Piece, compute, default_chunk, environment
 
 MAX_STARTS = 10**10
 _BYTES_PER_START = 48
 
-ConfigSource = str | Path | Mapping[str, Any]
+ConfigSource = str | Path | Mapping[str, object]
 
 
 class Estimate(NamedTuple):
@@ -34,7 +35,7 @@ class Estimate(NamedTuple):
     starts: int
     seconds: float
     size: int  # bytes on disk
-    axes: dict[str, list[Any]]
+    axes: dict[str, list[object]]
 
 
 def run(
@@ -52,17 +53,18 @@ def run(
     under results/ that is named after the study. No result depends on `scheduler`,
     `workers` or `chunk`, the number of starts in one task.
     """
-    study, modules = Study.of(read_config(config, overrides))
+    study = Study.of(read_config(config, overrides))
     name = "study" if isinstance(config, Mapping) else Path(config).stem
-    folder = Folder(out or Path("results", f"{name}-{fingerprint(study)}"))
+    folder = Folder(out or Path("results", f"{name}-{fingerprint(study)[:8]}"))
     chunk = default_chunk(study) if chunk is None else checks.whole_number(chunk, "chunk")
     workers = workers if workers is None else checks.whole_number(workers, "workers")
     _check_limits(study, folder, chunk)
     with folder.locked():
-        plan = Plan(study.config, folder.open_for(study, chunk, environment()))
+        folder.open_for(study, chunk, environment())
+        plan = folder.plan
         failed = {
             task: [note for note in header["pieces"] if "error" in note]
-            for task, header in folder.headers()
+            for task, header in folder.headers(repair=True)
         }
         missing = [task for task in range(len(plan)) if failed.get(task, True)]
 
@@ -77,9 +79,7 @@ def run(
 
         finished: Any = in_parallel(local, missing, workers)
         if scheduler and missing:
-            finished = compute_remotely(
-                scheduler, study, modules, ((t, pieces(t)) for t in missing)
-            )
+            finished = compute_remotely(scheduler, study, ((t, pieces(t)) for t in missing))
         # BLAS's own threads would only compete with the workers.
         with (
             progress_bar("tasks", len(missing)) as advance,
@@ -87,15 +87,15 @@ def run(
             contextlib.closing(finished),
         ):
             for task, part, used in finished:
-                whole = _with_earlier(folder, task, part) if task in failed else part
-                write_atomically(folder.part_path(task), whole.to_bytes(used))
+                whole = _joined(folder.read(task), part) if task in failed else part
+                folder.write(task, whole, used)
                 advance(1)
     return Results(folder.path)
 
 
 def estimate(config: ConfigSource, overrides: Sequence[str] = ()) -> Estimate:
     """The size of a study, and its time on this machine from a trial of up to four cells."""
-    study, _ = Study.of(read_config(config, overrides))
+    study = Study.of(read_config(config, overrides))
     counts = study.config.counts
     _check_limits(study, None, 1)
     per_start, per_cell, warm_up = [], [], []
@@ -135,14 +135,15 @@ def _check_limits(study: Study, folder: Folder | None, chunk: int) -> None:
         free = shutil.disk_usage(next(p for p in (place, *place.parents) if p.exists())).free
         if _disk_size(study) > free:
             raise InputError(
-                f"the results need about {_disk_size(study) / 2**30:,.1f} GiB, "
-                f"and the disk of {folder.path} has {free / 2**30:,.1f} GiB free"
+                f"the results need about {in_units(_disk_size(study))}, "
+                f"and the disk of {folder.path} has {in_units(free)} free; "
+                "make room, or choose another --out"
             )
 
 
-def _with_earlier(folder: Folder, task: int, retried: Part) -> Part:
+def _joined(earlier: Part, retried: Part) -> Part:
     """Join a task's retried pieces to those that it had already finished."""
-    kept = [note for note in folder.header(task)["pieces"] if "error" not in note]
-    rows = pa.concat_tables([folder.rows(task), retried.rows])
+    kept = [note for note in earlier.notes if "error" not in note]
+    rows = pa.concat_tables([earlier.rows, retried.rows])
     order = np.lexsort((rows["start"].to_numpy(), rows["cell"].to_numpy()))
     return Part(rows.take(order), sorted(kept + retried.notes, key=lambda note: note["cell"]))

@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 import threading
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 
 from ..analysis.survey import Runs, survey
 from ..core import checks
 from ..core.checks import InputError
+from ..core.user_code import code_of
 from ..flows.lookup import find_flow
 from ..flows.rules import Flow
 from ..flows.starts import sample
@@ -30,25 +30,35 @@ class Study:
     flows: dict[str, Flow]
     data: dict[str, Problem]  # the problems that come from files, by their settings
     digests: dict[str, str]  # of each data file and rule module
+    helpers: dict[str, str]  # the digest of each file that a rule imports from beside it
+    modules: list[str]  # the names of the users' rule modules
     largest: int  # the most numbers in one start
 
     @classmethod
-    def of(cls, config: Config) -> tuple["Study", list[ModuleType]]:
-        """Load everything and refuse what cannot run. Also return the users' rule modules."""
-        found = {cell.flow: find_flow(cell.flow, config.folder) for cell in config.distinct("flow")}
-        modules = {name: module for name, (_, module) in found.items() if module}
-        digests = {
-            name: _digest(module.__file__) for name, module in modules.items() if module.__file__
-        }
+    def of(cls, config: Config) -> "Study":
+        """Load everything and refuse what cannot run."""
+        flows, digests, modules = {}, {}, []
+        helpers: dict[str, str] = {}
+        for name in (cell.flow for cell in config.distinct("flow")):
+            flows[name], module = find_flow(name, config.folder)
+            if not module:
+                continue
+            modules.append(module.__name__)
+            if code := code_of(module):
+                found = {
+                    key: hashlib.sha256(text).hexdigest() for key, text in code.sources.items()
+                }
+                digests[name] = found.pop(code.entry)
+                helpers |= {f"{key}.py, which {name} imports": found[key] for key in sorted(found)}
+            elif getattr(module, "__file__", None):
+                digests[name] = _digest(str(module.__file__))
         data = {}
         for cell in config.distinct(*_DATA_KEYS):
             if cell.problem.file or cell.problem.dataset:
                 data[cell.problem.model_dump_json()] = _read_problem(cell.problem)
                 files = filter(None, (cell.problem.file, cell.problem.y_file))
                 digests |= {file: _digest(file) for file in files}
-        flows = {name: flow for name, (flow, _) in found.items()}
-        study = cls(config, flows, data, digests, _largest_start(config, data))
-        return study, list(modules.values())
+        return cls(config, flows, data, digests, helpers, modules, _largest_start(config, data))
 
     def flow(self, cell: Cell) -> Flow:
         flow = self.flows[cell.flow]

@@ -3,14 +3,12 @@
 import concurrent.futures
 import functools
 import importlib.metadata
-import json
 import platform
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ..analysis.equilibria import equilibrium
 from ..analysis.linearization import linearize
@@ -35,6 +33,9 @@ SCHEMA = pa.schema(
 _MAX_CELLS_IN_TASK = 64
 _ILLUSTRATED_CELLS = 12
 _MAX_DRAWN_SPECTRUM = 1500
+
+# What is known of a piece, as JSON: its place, and its findings or its error.
+Note = dict[str, Any]
 
 
 class Piece(NamedTuple):
@@ -89,21 +90,14 @@ class Part(NamedTuple):
     """One row for each start, and one note for each piece."""
 
     rows: pa.Table
-    notes: list[dict[str, Any]]
-
-    def to_bytes(self, used: dict[str, str]) -> bytes:
-        header = {"jaxcca": json.dumps({"environment": used, "pieces": self.notes})}
-        sink = pa.BufferOutputStream()
-        table = self.rows.replace_schema_metadata(header)
-        pq.write_table(table, sink, use_dictionary=["cell", "outcome"], write_statistics=["cell"])
-        return sink.getvalue().to_pybytes()
+    notes: list[Note]
 
 
 def compute(study: Study, pieces: Sequence[Piece]) -> Part:
     """A cell that fails leaves its error in its note; the others go on."""
     tables, notes = [SCHEMA.empty_table()], []
     for piece in pieces:
-        note: dict[str, Any] = piece._asdict()
+        note: Note = piece._asdict()
         try:
             cell = study.config.cell(piece.cell)
             note["metric"] = study.flow(cell).metric
@@ -130,10 +124,10 @@ def _is_illustrated(index: int, cells: int) -> bool:
     return index in np.linspace(0, cells - 1, _ILLUSTRATED_CELLS).round()
 
 
-def _theory(study: Study, cell: Cell, illustrate: bool) -> dict[str, Any]:
+def _theory(study: Study, cell: Cell, illustrate: bool) -> Note:
     flow, problem = study.flow(cell), study.problem(cell)
     exact = solve(problem, cell.p)
-    note: dict[str, Any] = {"exact": exact.correlations.tolist()}
+    note: Note = {"exact": exact.correlations.tolist()}
     if flow.theory is None:  # a broken rule fails the cell here, and not as "no equilibrium"
         flow(problem, exact.x, exact.y)
     try:
@@ -145,15 +139,15 @@ def _theory(study: Study, cell: Cell, illustrate: bool) -> dict[str, Any]:
     return note | {"verdict": found.verdict, "rate_predicted": found.rate}
 
 
-def _findings(study: Study, cell: Cell, runs: Runs) -> dict[str, Any]:
-    note: dict[str, Any] = {"counts": runs.counts()}
+def _findings(study: Study, cell: Cell, runs: Runs) -> Note:
+    note: Note = {"counts": runs.counts()}
     if (optimal := runs.optimal).any():
         k = optimal.argmax()
         note["correlations"] = captured(study.problem(cell), runs.x[k], runs.y[k]).tolist()
     return note
 
 
-def _curves(study: Study, cell: Cell) -> dict[str, Any]:
+def _curves(study: Study, cell: Cell) -> Note:
     """The residual along the first few runs that settle."""
     x0, y0 = study.starts(cell, 0, min(8, cell.count))
     times = study.survey(cell, x0, y0).time
