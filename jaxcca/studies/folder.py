@@ -99,8 +99,7 @@ class Folder:
             header, file = self._open(task)
         except DamageError as error:
             raise self._refusal({task: error}) from None
-        rows = file.read(columns, use_threads=False).replace_schema_metadata()
-        return Part(rows, header["pieces"])
+        return Part(parts.read_rows(file, columns), header["pieces"])
 
     def write(self, task: int, part: Part, used: dict[str, str]) -> None:
         study, chunk = str(self.manifest.study), self.manifest.chunk

@@ -17,6 +17,13 @@ from .tasks import SCHEMA, Note
 # parsing, by the bytes that Parquet puts between a key and a value of that length.
 _CHECKSUM_KEY = "jaxcca.crc32"
 _BEFORE_CHECKSUM = _CHECKSUM_KEY.encode() + b"\x18\x08"
+_FORMAT_1_COLUMNS = [
+    ("cell", "INT32"),
+    ("start", "INT64"),
+    ("outcome", "BYTE_ARRAY"),
+    *((name, "DOUBLE") for name in ("time", "rate", "residual", "end_time")),
+    *((name, "INT64") for name in ("steps", "evaluations")),
+]
 
 
 class Header(TypedDict):
@@ -60,6 +67,12 @@ def decode(content: bytes, *, needs_checksum: bool = True) -> tuple[Header, pq.P
     return header, file
 
 
+def read_rows(file: pq.ParquetFile, columns: list[str] | None = None) -> pa.Table:
+    rows = file.read(columns, use_threads=False)
+    # Some versions of pyarrow widen the outcomes' indices as they read.
+    return rows.cast(pa.schema(map(SCHEMA.field, columns or SCHEMA.names)))
+
+
 def _checksum(content: memoryview, at: int) -> bytes:
     return b"%08x" % zlib.crc32(content[at + 8 :], zlib.crc32(content[:at]))
 
@@ -75,10 +88,13 @@ def _check_format_1(header: Header, file: pq.ParquetFile) -> None:
     schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
     if (schema.metadata or {}).get(b"jaxcca") != metadata[b"jaxcca"]:
         raise DamageError("the two copies of its header differ")
-    rows = file.read(use_threads=False)
-    rows.validate(full=True)
-    if not rows.schema.equals(SCHEMA) or any(column.null_count for column in rows.columns):
+    columns = [(column.name, column.physical_type) for column in file.schema]
+    if columns != _FORMAT_1_COLUMNS:
         raise DamageError("its columns are wrong")
+    rows = read_rows(file)
+    rows.validate(full=True)
+    if any(column.null_count for column in rows.columns):
+        raise DamageError("it lacks values")
     notes = [note for note in header["pieces"] if "counts" in note]
     if len(rows) != sum(note["size"] for note in notes):
         raise DamageError("it has the wrong number of rows")
