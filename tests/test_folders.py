@@ -8,6 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +17,7 @@ from pandas.testing import assert_frame_equal
 
 import jaxcca as jc
 from jaxcca.studies.folder import Folder
+from jaxcca.studies.parts import _has_block_of_zeros
 
 DATA = Path(__file__).parent / "data"
 STUDY = {
@@ -246,6 +248,15 @@ def test_zeros_in_format_1_are_named(old, column):
     pq.write_table(rows.set_column(index, column, [zeros]), part(old, 3))
     with pytest.raises(jc.InputError, match="part-00000003.parquet is damaged"):
         jc.load(old)
+
+
+def test_a_block_of_zeros_is_told_from_true_zeros():
+    random = np.random.default_rng(0)
+    for share in (0, 0.001, 0.1, 0.4, 0.99, 1):
+        values = (random.random(16384) >= share).astype(float)
+        assert not _has_block_of_zeros(values)
+        values[500:564] = 0
+        assert _has_block_of_zeros(values) == (share <= 0.5)
 
 
 def test_misplaced_parts_and_a_changed_manifest_in_format_1_are_named(old):

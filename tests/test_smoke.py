@@ -15,7 +15,7 @@ from sklearn.model_selection import cross_val_score
 
 import jaxcca as jc
 
-pytestmark = pytest.mark.smoke
+pytestmark = [pytest.mark.smoke, pytest.mark.slow]
 
 FLOW = "eq16", "riemannian"
 

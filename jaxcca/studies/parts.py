@@ -110,8 +110,20 @@ def _check_format_1(header: Header, file: pq.ParquetFile) -> None:
             or counts != collections.Counter(note["counts"])
         ):
             raise DamageError("its rows do not match its header")
+        if any(_has_block_of_zeros(column.to_numpy()) for column in piece.columns[3:]):
+            raise DamageError("it holds a block of zeros")
     if not _possible(rows):
         raise DamageError("it holds numbers that no run gives")
+
+
+def _has_block_of_zeros(values: np.ndarray) -> bool:
+    """A cell's starts are independent, so true zeros are scattered among them."""
+    if not (zero := values == 0).any():
+        return False
+    edges = np.flatnonzero(np.diff(zero, prepend=False, append=False))
+    longest = (edges[1::2] - edges[::2]).max()
+    chance = len(values) * zero.mean() ** longest  # a bound, for so many in a row
+    return bool(chance < 1e-15)
 
 
 def _possible(rows: pa.Table) -> bool:
