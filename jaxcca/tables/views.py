@@ -4,18 +4,21 @@ import difflib
 import fnmatch
 import warnings
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..core.checks import DataWarning, InputError
-from .delimited import normal, parse_numbers, read_text_table
+from .cells import normal, parse_numbers
+from .delimited import read_delimited
+from .keys import Key, find_keys, join, may_be_id, row_labels
 
-_LABEL_NAMES = {"", "id", "index", "row", "unnamed: 0", "rownames", "row.names"}
-_SUMMARY_LABELS = {"total", "totals", "grand total", "sum", "mean", "average"}
+_ARRAYS = (".npy", ".npz")
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_DROP = "To leave them out, pass --drop-missing (drop_missing = true in a config)"
 
 
 def read_views(
@@ -28,46 +31,40 @@ def read_views(
     decimal: str | None = None,
     header: bool | None = None,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """X and Y from CSV, TSV, Parquet or NumPy files, indexed by their place in the file.
+    """X and Y from CSV, TSV, Parquet or NumPy files, both indexed by the place in X's file.
 
     `x` and `y` list column names or patterns such as "fou*". With `y_path`, or an .npz file
     of arrays X and Y, each view has a table of its own, and defaults to all of its columns.
+    Two tables are joined on their key: a column with the same name and values in both.
     """
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal must be '.' or ','; got {decimal!r}")
-    paths, patterns = [Path(path), Path(y_path or path)], [_listed(x), _listed(y)]
+    paths = [Path(path), Path(y_path or path)]
+    wanted = [[names] if isinstance(names, str) else list(map(str, names)) for names in (x, y)]
     if y_path or paths[0].suffix.lower() == ".npz":
-        tables = [_read(*source, header) for source in zip(paths, "XY", patterns, strict=True)]
-        _check_pairing(paths, tables)
-        patterns = [wanted or ["*"] for wanted in patterns]
+        X, Y = _from_two_tables(paths, wanted, decimal, header, drop_missing)
     else:
-        tables = [_read(paths[0], "X", patterns[0] + patterns[1], header)] * 2
-        if not all(patterns):
+        table = _read(paths[0], "X", wanted[0] + wanted[1], header, decimal)
+        if not all(wanted):
+            raise InputError(f"name the columns of both views, x and y; {_offer(paths[0], table)}")
+        labels = _labels(paths[0], table)
+        in_x, in_y = (_select(paths[0], table, names, labels) for names in wanted)
+        if both := set(in_x) & set(in_y):
+            raise InputError(f"column {table.columns[min(both)]!r} is in both x and y")
+        X, Y = _numbers(paths[0], table, [in_x, in_y], decimal)
+    gaps = [np.isnan(view.to_numpy()) for view in (X, Y)]
+    keep = ~(gaps[0].any(axis=1) | gaps[1].any(axis=1))
+    if not keep.all():
+        side, count = int(not gaps[0].any()), f"{np.count_nonzero(~keep)} of {len(keep)} rows"
+        view, (row, column) = (X, Y)[side], np.argwhere(gaps[side])[0]
+        if not (drop_missing and keep.any()):
             raise InputError(
-                f"name the columns of both views, x and y; {_offer(paths[0], tables[0])}"
+                f"{count} have missing values, first in {paths[side]}, line {view.index[row]}, "
+                f"column {view.columns[column]!r}. {_DROP if keep.any() else 'Use fewer columns'}"
             )
-    chosen = list(map(_select, paths, tables, patterns))
-    if tables[0] is tables[1] and (both := [k for k in chosen[0] if k in chosen[1]]):
-        raise InputError(f"column {tables[0].columns[both[0]]!r} is in both x and y")
-    views = [
-        _numbers(p, t.iloc[:, k], decimal) for p, t, k in zip(paths, tables, chosen, strict=True)
-    ]
-    complete = np.logical_and(*(view.notna().all(axis=1).to_numpy() for view in views))
-    if complete.all():
-        return views[0], views[1]
-    source, view = next(
-        (p, v) for p, v in zip(paths, views, strict=True) if v.isna().any(axis=None)
-    )
-    row, column = np.argwhere(view.isna().to_numpy())[0]
-    count = f"{np.count_nonzero(~complete)} of {len(complete)} rows"
-    if not drop_missing or not complete.any():
-        raise InputError(
-            f"{count} have missing values, first in {source}, line {view.index[row]}, column "
-            f"{view.columns[column]!r}. To leave them out, pass --drop-missing "
-            "(drop_missing = true in a config)"
-        )
-    warnings.warn(f"left out {count}, which have missing values", DataWarning, stacklevel=2)
-    return views[0][complete], views[1][complete]
+        _note(f"left out {count}, which have missing values")
+        X, Y = X[keep], Y[keep]
+    return X, Y.set_axis(X.index)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -75,123 +72,175 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path) as archive:
             return {name.upper(): archive[name] for name in archive.files}
-    except (ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is not a readable .npz file: {error}") from None
 
 
-def _listed(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names]
+def _from_two_tables(
+    paths: list[Path], wanted: list[list[str]], decimal: str | None, header: bool | None, drop: bool
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    tables = [_read(*source, header, decimal) for source in zip(paths, "XY", wanted, strict=True)]
+    labels, both = list(map(_labels, paths, tables)), f"{paths[0]} and {paths[1]}"
+    named = [
+        {k for name in names for k in _named(table, name)}
+        for table, names in zip(tables, wanted, strict=True)
+    ]
+    keys: list[Key] = []
+    if not any(path.suffix.lower() in _ARRAYS for path in paths):
+        try:
+            keys = find_keys(tables, labels, named)
+            rows, keys = join(keys) if keys else (np.empty(0), [])
+        except InputError as error:
+            raise InputError(f"cannot pair the rows of {both}: {error}") from None
+    views = []
+    for side, (path, table) in enumerate(zip(paths, tables, strict=True)):
+        shared = [key.places[side] for key in keys]
+        chosen = _select(path, table, wanted[side] or ["*"], labels[side], shared)
+        views += _numbers(path, table, [chosen], decimal)
+    X, Y = views
+    if not keys:
+        if len(X) != len(Y):
+            raise InputError(f"{both} have {len(X)} and {len(Y)} rows, and no key to pair them")
+        blanks = [np.diff(view.index) > 1 for view in views]
+        if all(map(np.any, blanks)) and (blanks[0] != blanks[1]).any():
+            raise InputError(f"{both} have blank rows in different places, and no key to pair them")
+        return X, Y
+    for key in keys:
+        if key.places[0] in named[0] and key.places[1] in named[1]:
+            raise InputError(
+                f"{key.name!r} is the key of {both}; leave it out, or rename it in one"
+            )
+    on, paired = ", ".join(repr(key.name) for key in keys[:3]), rows >= 0
+    if alone := len(X) + len(Y) - 2 * np.count_nonzero(paired):
+        if not drop:
+            raise InputError(
+                f"{both} have {len(X)} and {len(Y)} rows; {alone} have no partner by {on}. "
+                f"{_DROP}. If that is not a key, rename it in one table"
+            )
+        _note(f"left out {alone} rows of {both}, which have no partner")
+    _note(f"paired the rows of {both} by {on}")
+    return X[paired], Y.iloc[rows[paired]]
 
 
-def _read(path: Path, view: str, wanted: list[str], header: bool | None) -> pd.DataFrame:
+def _read(
+    path: Path, view: str, wanted: list[str], header: bool | None, decimal: str | None
+) -> pd.DataFrame:
+    suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    suffix = path.suffix.lower()
-    table: Any
     if suffix in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a spreadsheet; save it as CSV UTF-8")
-    if suffix == ".npz":
-        arrays = read_arrays(path)
-        if view not in arrays and len(arrays) != 1:
-            raise InputError(f"{path} must hold arrays X and Y, and holds {', '.join(arrays)}")
-        table = arrays.get(view, next(iter(arrays.values())))
-    elif suffix not in (".npy", ".parquet", ".pq"):
-        table = read_text_table(path, wanted, header)
+        raise InputError(f"{path} is a spreadsheet; save it as CSV")
     try:
-        if suffix in (".npz", ".npy"):
-            table = pd.DataFrame(table if suffix == ".npz" else np.load(path))
+        if suffix == ".npz":
+            arrays = read_arrays(path)
+            if view not in arrays and len(arrays) != 1:
+                raise InputError(f"{path} must hold arrays X and Y, and holds {', '.join(arrays)}")
+            table = pd.DataFrame(arrays.get(view, next(iter(arrays.values()))))
+        elif suffix == ".npy":
+            table = pd.DataFrame(np.load(path))
         elif suffix in (".parquet", ".pq"):
             table = pd.read_parquet(path)
-            if table.index.name or not pd.api.types.is_integer_dtype(table.index):
-                table = table.reset_index(names="" if table.index.nlevels == 1 else None)
-    except (ValueError, EOFError) as error:
+            names = [name or "" for name in table.index.names]
+            table = table.reset_index(names=names, allow_duplicates=True)
+            table.attrs = {"index columns": len(names)}
+        else:
+            table = read_delimited(path, wanted, header, decimal)
+    except InputError:
+        raise
+    except (ValueError, EOFError, OSError) as error:
         raise InputError(f"{path} is not a readable table: {error}") from None
     if table.empty:
         raise InputError(f"{path} has no rows of data")
-    labels = _row_labels(table)
-    if labels is not None and normal(labels.iloc[-1]) in _SUMMARY_LABELS:
-        raise InputError(f"{path} ends with a summary row, {labels.iloc[-1]!r}; remove it")
-    return table.rename(columns=str)
+    table.columns = table.columns.map(str)
+    return table
 
 
-def _row_labels(table: pd.DataFrame) -> pd.Series | None:
-    """The first column, if it names or counts the rows."""
-    if table.shape[1] < 2:
-        return None
-    first = table.iloc[:, 0]
-    if normal(first.name) in _LABEL_NAMES:
-        return first
-    head = first.iloc[:1000].astype(str)
-    numbers = pd.to_numeric(head.str.replace(r"[,−]", "", regex=True), errors="coerce").to_numpy(
-        float
-    )
-    words = np.isnan(numbers).all() and head.nunique() > 1
-    counts = len(head) > 4 and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
-    return first if words or (counts and isinstance(first.name, str)) else None
+def _labels(path: Path, table: pd.DataFrame) -> list[int]:
+    if path.suffix.lower() in _ARRAYS:
+        return []
+    labels = row_labels(table)
+    for k in {0, *labels}:
+        if (
+            normal(last := table.iloc[-1, k]) in _SUMMARIES
+            and (table.iloc[:, k] == last).sum() == 1
+        ):
+            raise InputError(f"{path} ends with a summary row, {last!r}; remove it")
+    return labels
 
 
-def _check_pairing(paths: list[Path], tables: list[pd.DataFrame]) -> None:
-    both = f"{paths[0]} and {paths[1]}"
-    if len(tables[0]) != len(tables[1]):
-        raise InputError(f"{both} have {len(tables[0])} and {len(tables[1])} rows, which must pair")
-    labels = [_row_labels(table) for table in tables]
-    if labels[0] is not None and labels[1] is not None:
-        first, second = (list(map(normal, column)) for column in (labels[0], labels[1]))
-        if first == second:
-            return
-        same_kind = normal(labels[0].name) == normal(labels[1].name) != ""
-        if same_kind or sorted(first) == sorted(second):
-            raise InputError(f"the row labels of {both} differ, or are in a different order")
-    gaps = [np.diff(table.index) > 1 for table in tables if "separator" in table.attrs]
-    if len(gaps) == 2 and all(map(np.any, gaps)) and (gaps[0] != gaps[1]).any():
-        raise InputError(f"{both} have blank rows in different places, so their rows may not pair")
+def _named(table: pd.DataFrame, name: str) -> list[int]:
+    """An exact name wins over one in another case."""
+    found = np.flatnonzero(table.columns == name).tolist()
+    return found or [k for k, other in enumerate(table.columns) if normal(other) == normal(name)]
 
 
-def _offer(path: Path, table: pd.DataFrame) -> str:
-    return f"{path} has {', '.join(table.columns[:12])}" + ", …" * (table.shape[1] > 12)
-
-
-def _select(path: Path, table: pd.DataFrame, patterns: list[str]) -> list[int]:
-    """Exact names win over names in another case, and those over patterns."""
-    names, normals = list(table.columns), list(map(normal, table.columns))
-    chosen: list[int] = []
+def _select(
+    path: Path,
+    table: pd.DataFrame,
+    patterns: list[str],
+    labels: list[int],
+    keys: Sequence[int] = (),
+) -> list[int]:
+    """The places of the columns. A pattern passes over row labels and keys."""
+    names, chosen = list(table.columns), []
     for pattern in patterns:
-        found = [k for k, name in enumerate(names) if name == pattern]
-        found = found or [k for k, name in enumerate(normals) if name == normal(pattern)]
-        if len(found) > 1:
-            raise InputError(f"{path} has {len(found)} columns named {pattern!r}")
-        if not found:
-            found = [
-                k for k, name in enumerate(normals) if fnmatch.fnmatchcase(name, normal(pattern))
-            ]
-            found = [k for k in found if names[k] or (table.iloc[:, k] != "").any()]
-            if found[:1] == [0] and _row_labels(table) is not None:
-                found.pop(0)
-                message = f"took the first column of {path}, {names[0]!r}, as row labels"
-                warnings.warn(message, DataWarning, stacklevel=3)
-        if not found:
+        if found := _named(table, pattern):
+            chosen += found
+            continue
+        found = [k for k, n in enumerate(names) if fnmatch.fnmatchcase(normal(n), normal(pattern))]
+        found = [k for k in found if names[k] or (table.iloc[:, k] != "").any()]
+        data = [k for k in found if k not in labels]
+        # Two copies of one table share all their columns, and these are then data.
+        data = [k for k in data if k not in keys] or (data if len(keys) > 1 else [])
+        if not data:
             close = difflib.get_close_matches(pattern, names, n=1)
             hint = f"did you mean {close[0]!r}?" if close else _offer(path, table)
-            raise InputError(f"no column of {path} matches {pattern!r}; {hint}")
-        chosen += found
-    return list(dict.fromkeys(chosen))
+            raise InputError(f"no column of data in {path} matches {pattern!r}; {hint}")
+        if left := [repr(names[k]) for k in found if k not in data and names[k]]:
+            _note(f"took {', '.join(left)} of {path} as row labels, not as data")
+        first = data[0] == table.attrs.get("index columns", 0) and not keys
+        first &= len(data) > 1 and data[0] not in chosen and path.suffix.lower() not in _ARRAYS
+        if first and may_be_id(table.iloc[:, data[0]]):
+            raise InputError(
+                f"{names[data[0]]!r} of {path} may be an ID or a measurement. To fit it, name "
+                f"it before {pattern!r}; to leave it out, narrow the pattern or rename it 'id'"
+            )
+        chosen += data
+    chosen = list(dict.fromkeys(chosen))
+    if (repeats := table.columns[chosen].duplicated()).any():
+        name = names[chosen[repeats.argmax()]]
+        raise InputError(f"{path} has {names.count(name)} columns named {name!r}; rename them")
+    return chosen
 
 
-def _numbers(path: Path, table: pd.DataFrame, decimal: str | None) -> pd.DataFrame:
+def _numbers(
+    path: Path, whole: pd.DataFrame, views: list[list[int]], decimal: str | None
+) -> list[pd.DataFrame]:
+    table = whole.iloc[:, np.concatenate(views)]
     numeric = np.array([dtype.kind in "fiub" for dtype in table.dtypes])
     values = np.empty(table.shape, order="F")
     values[:, numeric] = table.loc[:, numeric].to_numpy(float, na_value=np.nan)
-    if not numeric.all():
-        text = table.loc[:, ~numeric]
-        text = text if "separator" in table.attrs else text.astype("string")
-        values[:, ~numeric] = parse_numbers(path, text, decimal)
-    if np.isinf(values).any():
-        row, column = np.argwhere(np.isinf(values))[0]
-        raise InputError(
-            f"{path}, line {table.index[row]}, column {table.columns[column]!r} is infinite"
-        )
+    values[:, ~numeric] = parse_numbers(path, table.loc[:, ~numeric], decimal)
+    if not np.isfinite(values).all():
+        for row, column in np.argwhere(np.isinf(values))[:1]:
+            where = f"line {table.index[row]}, column {table.columns[column]!r}"
+            raise InputError(f"{path}, {where} is infinite")
+        for name in table.columns[np.isnan(values).all(axis=0)][:1]:
+            raise InputError(f"column {name!r} of {path} is empty; leave it out of x and y")
     # Data stored in float32 stays so, because its rounding decides which columns are duplicates.
-    single = all(dtype == np.float32 for dtype in table.dtypes)
-    return pd.DataFrame(
-        values, table.index, table.columns, np.float32 if single else None, copy=False
+    kinds = ["f4" if all(whole.dtypes.iloc[view] == np.float32) else "f8" for view in views]
+    parts = np.split(values, [len(views[0])], axis=1)
+    return [
+        pd.DataFrame(part, table.index, whole.columns[view], kind, copy=False)
+        for part, view, kind in zip(parts, views, kinds, strict=False)
+    ]
+
+
+def _offer(path: Path, table: pd.DataFrame) -> str:
+    return f"{path} has {', '.join(filter(None, table.columns[:12]))}" + ", …" * (
+        table.shape[1] > 12
     )
+
+
+def _note(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=3)
