@@ -1,18 +1,34 @@
 """The `jaxcca` command. Each subcommand imports what it needs, so that help is instant."""
 
-import os
 import sys
+import traceback
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
+
+from .core.printing import printable, say, spell_out_missing_characters
 
 if TYPE_CHECKING:
     from .studies.results import Results
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: object) -> object:
+        try:
+            return super().invoke(ctx)  # type: ignore[arg-type]
+        except Exception as error:
+            # A usage error quotes the arguments, which older Typers print raw.
+            if hasattr(error, "format_message") and hasattr(error, "message"):
+                error.message = printable(error.message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Dynamical systems for canonical correlation analysis.",
     add_completion=False,
     no_args_is_help=True,
@@ -46,20 +62,24 @@ def run(
     if dry_run:
         found = runner.estimate(source, overrides or ())
         for key, values in found.axes.items():
-            print(
+            say(
                 f"{key} ({len(values):,}): "
                 f"{', '.join(map(str, values[:8]))}{', …' * (len(values) > 8)}"
             )
-        print(f"{found.cells:,} cells, {found.starts:,} trajectories")
-        print(
-            f"About {found.seconds:,.0f} s on this machine, and {found.size / 1e6:,.0f} MB of disk"
-        )
+        say(f"{found.cells:,} cells, {found.starts:,} trajectories")
+        say(f"About {found.seconds:,.0f} s on this machine, and {found.size / 1e6:,.0f} MB of disk")
         return
-    options: dict[str, Any] = {"scheduler": scheduler, "workers": workers, "chunk": chunk}
     try:
-        results = runner.run(source, out, overrides=overrides or (), **options)
+        results = runner.run(
+            source,
+            out,
+            overrides=overrides or (),
+            scheduler=scheduler,
+            workers=workers,
+            chunk=chunk,
+        )
     except (KeyboardInterrupt, OSError):
-        print("Stopped. Finished work is kept, and the same command resumes.", file=sys.stderr)
+        say("Stopped. Finished work is kept, and the same command resumes.", file=sys.stderr)
         raise
     _show(results)
     if results.failures:
@@ -92,7 +112,7 @@ def reproduce(
     records["metric"] = records["metric"].fillna("no metric")
     table = records.pivot_table("verdict", "id", "metric", "first", sort=False)
     terminal.print_table(table.fillna("").reset_index(names="claim"))
-    print(f"\nReport: {folder / 'report.html'}")
+    say("", f"Report: {folder / 'report.html'}")
 
 
 @app.command()
@@ -117,8 +137,8 @@ def audit(
     folder = out or Path("results", name)
     found = claims.audit(flow, folder, seed=seed, thorough=thorough)
     for label, value in claims.audit_summary(found).items():
-        print(f"{label:<26}{value}")
-    print(f"\nReport: {folder / 'report.html'}")
+        say(f"{label:<26}{value}")
+    say("", f"Report: {folder / 'report.html'}")
 
 
 @app.command()
@@ -130,7 +150,7 @@ def replay(
     from .claims import counterexample
 
     fails, evidence = counterexample.replay(file, flow)
-    print(f"{'confirmed' if fails else 'not confirmed'}: {evidence}")
+    say(f"{'confirmed' if fails else 'not confirmed'}: {evidence}")
     raise typer.Exit(not fails)
 
 
@@ -145,7 +165,9 @@ def fit(
     components: Annotated[int | None, Option(min=1, help="Default: all; 2 with a kernel.")] = None,
     ridge: Annotated[float | None, Option(min=0, help="Regularisation of both views.")] = None,
     kernel: Annotated[str | None, Option(help="linear, rbf, poly or homogeneous.")] = None,
-    gamma: Annotated[float | None, Option(help="The kernel's γ. Default: from the data.")] = None,
+    gamma: Annotated[
+        float | None, Option(help="The kernel's gamma. Default: from the data.")
+    ] = None,
     solver: Annotated[str, Option(help="exact, or the name of a flow.")] = "exact",
     permutations: Annotated[int, Option(min=0, help="Add a permutation test of this size.")] = 0,
     drop_missing: Annotated[bool, Option("--drop-missing", help="Skip incomplete rows.")] = False,
@@ -160,6 +182,7 @@ def fit(
     import json
 
     from .core.checks import InputError
+    from .estimators.held_out import held_out_correlations
     from .estimators.kernel import KernelCCA
     from .estimators.linear import CCA
     from .reports import fit as output
@@ -167,8 +190,11 @@ def fit(
 
     if (kernel and permutations) or (gamma is not None and not kernel):
         raise InputError("--gamma needs --kernel, and --permutations is for linear CCA only")
+    if out:
+        output.check_folder(out, [file, y_file or file])
     x_names, y_names = (
-        [n for n in next(csv.reader([s], skipinitialspace=True)) if n] for s in (x, y)
+        [name for row in csv.reader(s.splitlines(), skipinitialspace=True) for name in row if name]
+        for s in (x, y)
     )
     X, Y = read_views(
         file,
@@ -179,12 +205,13 @@ def fit(
         decimal=decimal,
         header=header,
     )
-    model: Any = CCA(components, ridge=ridge or 0.0)
+    model: CCA | KernelCCA = CCA(components, ridge=ridge or 0.0)
     if kernel:
         model = KernelCCA(components or 2, kernel=kernel, gamma=gamma, ridge=ridge)
     model.set_params(solver=solver, random_state=seed).fit(X, Y)
     p_values = model.permutation_test(X, Y, permutations) if permutations else None
-    found = output.record(model, len(X), p_values)
+    held_out = held_out_correlations(model, X, Y, seed) if kernel or ridge else None
+    found = output.record(model, len(X), held_out, p_values)
     if as_json:
         print(json.dumps(found))
     else:
@@ -199,16 +226,16 @@ def flows() -> None:
     from .flows.catalogue import FLOWS
     from .flows.rules import Elliptic, Logarithmic, Rival
 
-    print("S = xᵀAy. UT, LT and dd keep the upper triangle, the lower triangle and the diagonal.")
-    print("Metrics: euclidean, ẋ = Gx and ẏ = Gy; riemannian, ẋ = B⁻¹Gx and ẏ = C⁻¹Gy.")
+    say("S = xᵀAy. UT, LT and dd keep the upper triangle, the lower triangle and the diagonal.")
+    say("Metrics: euclidean, ẋ = Gx and ẏ = Gy; riemannian, ẋ = B⁻¹Gx and ẏ = C⁻¹Gy.")
     for kind in (Elliptic, Logarithmic, Rival):
-        print(f"\n{kind.__name__}: {kind.form}")
+        say("", f"{kind.__name__}: {kind.form}")
         for flow in (flow for flow in FLOWS.values() if isinstance(flow, kind)):
             limit = ""
             if theory := flow.theory:
                 finds = "ordered pairs" if theory.rotations == "none" else "subspace"
                 limit = f"xᵀBx → {'I  ' if theory.alpha == 1 else 'I/2'}  {finds}"
-            print(f"  {flow.name:<14}{flow.equation:<35}{limit}".rstrip())
+            say(f"  {flow.name:<14}{flow.equation:<35}{limit}".rstrip())
 
 
 def _show(results: "Results") -> None:
@@ -216,26 +243,36 @@ def _show(results: "Results") -> None:
 
     terminal.print_table(study.overview(results, _TERMINAL_ROWS))
     if len(results.config) > _TERMINAL_ROWS:
-        print(f"… and {len(results.config) - _TERMINAL_ROWS:,} more cells, in summary.csv")
-    print("", *study.correlation_lines(results), study.headline(results), sep="\n", flush=True)
+        say(f"… and {len(results.config) - _TERMINAL_ROWS:,} more cells, in summary.csv")
+    say("", *study.correlation_lines(results), study.headline(results))
     for cell, error in list(results.failures.items())[:_TERMINAL_ROWS]:
-        print(f"cell {cell} failed: {error}", file=sys.stderr)
-    print(f"Report: {study.report(results)}")
+        say(f"cell {cell} failed: {error}", file=sys.stderr)
+    say(f"Report: {study.report(results)}")
 
 
 def main() -> None:
-    import platformdirs
+    from .core.compilation_cache import UNREADABLE, enable_cache
 
     # The command owns its process, so it may set what the library never does.
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", platformdirs.user_cache_dir("jaxcca"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
-    warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"
+    cache = enable_cache()
+    spell_out_missing_characters()
+
+    def note(message: Warning | str, *_: object, **__: object) -> None:
+        if not (cache and cache.heal(str(message))):
+            say(f"note: {' '.join(str(message).split())}", file=sys.stderr)
+
+    warnings.showwarning = note
+    warnings.filterwarnings("always", UNREADABLE)
     try:
         app()
-    except (ValueError, OSError) as error:
+    except Exception as error:
         from .core.checks import InputError
 
-        if not isinstance(error, InputError | OSError):
-            raise
-        print("error:", *str(error).split(), file=sys.stderr)
+        if isinstance(error, InputError | OSError):
+            say(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+        else:
+            say(*traceback.format_exc().splitlines(), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        if cache and "jax" in sys.modules:
+            cache.trim()
