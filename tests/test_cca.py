@@ -159,19 +159,6 @@ def test_a_flow_can_be_the_solver(solver, views):
     assert not np.array_equal(model.x_weights_, exact.x_weights_)
 
 
-def test_the_permutation_test_agrees_with_wilks_and_holds_its_level():
-    random = np.random.default_rng(1)
-    second = []
-    for _ in range(150):
-        X, Y = np.split(random.standard_normal((60, 7)), [4], axis=1)
-        Y[:, 0] += 2 * X[:, 0]
-        p = (model := jc.CCA(2).fit(X, Y)).permutation_test(X, Y, 199)
-        assert p[0] == 1 / 200
-        second.append([p[1], model.tests_["p"][2]])
-    assert (np.array(second)[:, 0] <= 0.05).mean() < 0.1
-    assert np.abs(np.diff(second)).mean() < 0.05
-
-
 def test_pandas_names_are_kept_and_checked(linnerud):
     X, Y = linnerud
     model = jc.CCA(2).set_output(transform="pandas").fit(X, Y)
@@ -196,6 +183,8 @@ def test_pipelines_and_grid_search(model, views):
     assert make_pipeline(model, LinearRegression()).fit(*views).score(*views) > 0.4
 
 
-@parametrize_with_checks([jc.CCA(1), jc.KernelCCA(1)])
+@parametrize_with_checks(
+    [jc.CCA(), jc.CCA(ridge=0.1), jc.KernelCCA(), jc.KernelCCA(kernel="linear")]
+)
 def test_scikit_learn_conventions(estimator, check):
     check(estimator)

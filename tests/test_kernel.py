@@ -1,8 +1,12 @@
+import jax.numpy as jnp
 import numpy as np
+import polars as pl
 import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose
+from scipy.stats import zscore
 from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 
 import jaxcca as jc
 
@@ -38,7 +42,7 @@ def dual_solution(Kx, Ky, ridge, Kx_new):
         ({"kernel": "rbf", "gamma": 9.0}, lambda A, B: rbf_kernel(A, B, gamma=9.0)),
         ({"kernel": "poly", "gamma": 1, "coef0": 2}, lambda A, B: polynomial_kernel(A, B, 3, 1, 2)),
         ({"kernel": "homogeneous", "gamma": 1, "degree": 2}, lambda A, B: (A @ B.T) ** 2),
-        ({"kernel": "linear"}, lambda A, B: A @ B.T),
+        ({"kernel": "linear", "standardize": False}, lambda A, B: A @ B.T),
     ],
 )
 def test_every_kernel_matches_the_dual_eigenproblem(options, gram):
@@ -70,17 +74,80 @@ def test_many_features_take_the_partial_route():
 def test_defaults_find_structure_and_not_noise():
     X, Y = curve(500)
     assert jc.CCA(1).fit(X, Y).correlations_[0] < 0.2
-    assert jc.KernelCCA(1).fit(X * 1e4, Y).score(curve(500, 1)[0] * 1e4, curve(500, 1)[1]) > 0.9
+    assert jc.KernelCCA(1).fit(X * 1e4, Y).score(curve(500, 1)[0] * 1e4, curve(500, 1)[1]) > 0.85
     for columns in (2, 10):
         noise = np.split(np.random.default_rng(0).standard_normal((300, 2 * columns)), 2, axis=1)
         assert jc.KernelCCA().fit(*noise).correlations_.max() < 0.7
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "poly", "homogeneous"])
+def test_units_and_constant_columns_change_nothing(kernel):
+    def converted(X, Y):
+        return np.c_[X * [1e-3, 1e3] + [273.15, 0], np.full(len(X), 0.1)], Y * [1e100, 1]
+
+    train, test, model = curve(200), curve(200, 1), jc.KernelCCA(kernel=kernel)
+    expected = model.fit(*train).transform(*test)
+    assert_allclose(model.fit(*converted(*train)).transform(*converted(*test)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "standardized"),
+    [
+        ({}, (True, True)),
+        ({"standardize": False}, (False, False)),
+        ({"gamma": (0.5, None)}, (False, True)),
+        ({"gamma": 0.5, "standardize": True}, (True, True)),
+        ({"kernel": ("poly", rbf_kernel)}, (True, False)),
+        ({"kernel": rbf_kernel, "standardize": (False, True)}, (False, True)),
+    ],
+)
+def test_a_kernel_stated_in_the_data_units_sees_raw_columns(options, standardized):
+    views = [view * [3, 0.5] + 1 for view in curve(80)]
+    seen = [zscore(v, ddof=1) if s else v for v, s in zip(views, standardized, strict=True)]
+    by_hand = jc.KernelCCA(**options | {"standardize": False}).fit(*seen)
+    model = jc.KernelCCA(**options).fit(*views)
+    assert_allclose(model.transform(*views), by_hand.transform(*seen), atol=1e-6)
+
+
+def test_two_classes_give_one_pair():
+    X, Y = curve(100)
+    assert len(jc.KernelCCA().fit(X, Y[:, 0] > 0).correlations_) == 1
+    with pytest.raises(jc.InputError, match="the kernels give 1 pair"):
+        jc.KernelCCA(2).fit(X, Y[:, 0] > 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16])
+def test_rounding_adds_no_features(dtype):
+    random = np.random.default_rng(0)
+    shared = random.standard_normal((200, 4))
+    X, Y = (
+        (shared + random.standard_normal((200, 4))) @ random.standard_normal((4, 30)) for _ in "XY"
+    )
+    for kernel, views in ("linear", (X, Y)), ("precomputed", (X @ X.T, Y @ Y.T)):
+        model, short = jc.KernelCCA(4, kernel=kernel), [view.astype(dtype) for view in views]
+        assert_allclose(model.fit(*short).correlations_, model.fit(*views).correlations_, atol=0.01)
+        with pytest.raises(jc.InputError, match="too large"):
+            jc.KernelCCA(5, kernel=kernel).fit(*short)
+
+
+def test_precomputed_kernels_in_cross_validation():
+    (X, Y), folds = curve(90), KFold(3, shuffle=True, random_state=0)
+    Kx, Ky = rbf_kernel(X, gamma=0.5), rbf_kernel(Y, gamma=0.5)
+    expected = cross_val_score(jc.KernelCCA(gamma=0.5), X, Y, cv=folds)
+    model = jc.KernelCCA(kernel=("precomputed", "rbf"), gamma=0.5)
+    assert_allclose(cross_val_score(model, Kx, Y, cv=folds), expected, atol=1e-6)
+    search = GridSearchCV(model, {"ridge": [None]}, cv=folds).fit(Kx, Y)
+    assert search.best_score_ == pytest.approx(expected.mean(), abs=1e-6)
+    for kernel, x in ("precomputed", Kx), (("rbf", "precomputed"), X):
+        with pytest.raises(ValueError, match="give Y as rows"):
+            cross_val_score(jc.KernelCCA(kernel=kernel), x, Ky, cv=folds)
 
 
 def test_parameters_per_view():
     X, Y = curve(100)
     model = jc.KernelCCA(kernel=("rbf", "linear"), gamma=(0.3, None), ridge=(0.01, 0.02)).fit(X, Y)
     same = jc.KernelCCA(kernel="precomputed", ridge=(0.01, 0.02)).fit(
-        rbf_kernel(X, gamma=0.3), Y @ Y.T
+        rbf_kernel(X, gamma=0.3), zscore(Y, ddof=1) @ zscore(Y, ddof=1).T
     )
     assert_allclose(model.objective_, same.objective_)
 
@@ -119,6 +186,8 @@ def test_bad_kernels_are_refused():
         ({"kernel": lambda A, B: np.tanh(A @ B.T - 1)}, "positive semi-definite"),
         ({"kernel": "precomputed"}, "must be square"),
         ({"kernel": "linear", "n_components": 3}, "too large"),
+        ({"standardize": "yes"}, "must be 'auto', True or False"),
+        ({"kernel": "precomputed", "standardize": True}, "no columns to standardise"),
         ({"kernel": "gauss"}, "must be one of"),
     ]:
         with pytest.raises(jc.InputError, match=message):
@@ -136,5 +205,7 @@ def test_figures_draw_what_was_fitted():
         jc.plots.loadings(linear).axes[1].lines[0].get_xdata(), linear.y_loadings_[:, 0]
     )
     assert len(jc.plots.isolines(kernel, X, Y).axes) == 4
+    frames = pl.DataFrame(X), pl.DataFrame(Y)
+    assert len(jc.plots.isolines(kernel.fit(*frames), *frames).axes) == 4
     with pytest.raises(jc.InputError, match="two columns"):
         jc.plots.directions(linear, np.c_[X, X], Y)

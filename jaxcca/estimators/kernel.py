@@ -2,21 +2,36 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 import scipy.linalg
 import scipy.optimize
+from numpy.typing import ArrayLike
+from sklearn.utils import Tags
 
 from ..core import checks
 from ..core.checks import InputError
 from ..flows.rules import Flow
 from ..problems.basis import leading_signs
-from ..problems.moments import paired_rows
 from ..problems.problem import Problem, Solution, TooFewRowsError, refuse_forced_correlations, solve
-from .base import TwoViews, best_within, column_correlations, fitted, seed_from, solve_by_flow
-from .features import Features, Kernel
+from ..problems.views import paired_rows, rounding_of
+from .base import (
+    RandomState,
+    TwoViews,
+    best_within,
+    column_correlations,
+    fitted,
+    seed_from,
+    solve_by_flow,
+    varying,
+)
+from .features import Features, Kernel, KernelKind
 
+Setting = TypeVar("Setting")
+PerView: TypeAlias = Setting | tuple[Setting, Setting]
+
+_DEFAULT_PAIRS = 2
 _EXACT_ROWS, _DEFAULT_RANK = 3000, 500
 _CHUNK_ROWS = 4096
 
@@ -51,8 +66,12 @@ class KernelCCA(TwoViews):
     """CCA in the feature spaces of two kernels.
 
     `kernel` is "linear", "rbf", "poly", "homogeneous", "precomputed", or a function
-    `k(A, B)` that returns a Gram matrix. It, `gamma`, `degree`, `coef0` and `ridge` are each
-    one value, or a pair for X and Y.
+    `k(A, B)` that returns a Gram matrix. It, `gamma`, `degree`, `coef0`, `ridge` and
+    `standardize` are each one value, or a pair for X and Y. `n_components` defaults to two
+    pairs, or one where there is only one.
+
+    With `standardize="auto"` the kernel sees standardised columns, unless it is stated in the
+    data's own units: by a `gamma`, a function or "precomputed".
 
     `ridge` is added to the features' covariance. By default it leaves each view √rows
     effective degrees of freedom. `rank` is the number of random rows that span the
@@ -69,17 +88,18 @@ class KernelCCA(TwoViews):
 
     def __init__(
         self,
-        n_components: int = 2,
+        n_components: int | None = None,
         *,
-        kernel: Any = "rbf",
-        gamma: Any = None,
-        degree: Any = 3,
-        coef0: Any = 1.0,
-        ridge: Any = None,
+        kernel: PerView[KernelKind] = "rbf",
+        gamma: PerView[float | None] = None,
+        degree: PerView[int] = 3,
+        coef0: PerView[float] = 1.0,
+        ridge: PerView[float | None] = None,
+        standardize: PerView[bool | str] = "auto",
         center: bool = True,
         rank: int | None = None,
         solver: str | Flow = "exact",
-        random_state: Any = 0,
+        random_state: RandomState = 0,
     ) -> None:
         self.n_components = n_components
         self.kernel = kernel
@@ -87,61 +107,67 @@ class KernelCCA(TwoViews):
         self.degree = degree
         self.coef0 = coef0
         self.ridge = ridge
+        self.standardize = standardize
         self.center = center
         self.rank = rank
         self.solver = solver
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
         self._forget()
-        views, seed = paired_rows(*self._checked(X, y, reset=True)), seed_from(self.random_state)
+        given, seed = self._checked(X, y, reset=True), seed_from(self.random_state)
+        views, roundings = paired_rows(*given), tuple(map(rounding_of, given))
         rows = len(views[0])
         if rows < 2:
             raise TooFewRowsError("CCA needs at least 2 rows; got 1 sample")
-        features = self._features(views, seed)
+        features = self._features(views, roundings, seed)
         problem, ridges = self._problem(features, views)
-        p = checks.pair_count(self.n_components, problem.n, problem.m, "n_components")
+        p = (
+            min(_DEFAULT_PAIRS, *problem.A.shape)
+            if self.n_components is None
+            else self.n_components
+        )
+        p = checks.pair_count(p, problem.n, problem.m, "n_components")
         exact = self.solver == "exact"
         found = _leading(problem, p) if exact else solve_by_flow(problem, p, self.solver, seed)
 
-        duals, offsets, variates = [], [], []
-        for feature, weights, view in zip(features, (found.x, found.y), views, strict=True):
-            dual = feature.dual(weights)
-            values = _evaluate(feature, dual, view)
-            offset = values.mean(axis=0) * self.center
-            spread = np.linalg.norm(values - offset, axis=0) / np.sqrt(rows - 1)
-            if (spread < 1e-9).any():
-                raise InputError(
-                    f"n_components = {p} is too large: the kernels give "
-                    f"{(spread >= 1e-9).sum()} pair(s)"
-                )
-            variates.append((values - offset) / spread)
-            offsets.append(offset / spread)
-            duals.append(np.zeros((rows, p)))
-            duals[-1][feature.indices] = dual / spread
-        signs = leading_signs(variates[0])
-        duals, offsets, variates = (
-            [a * signs for a in part] for part in (duals, offsets, variates)
+        coefficients = features[0].dual(found.x), features[1].dual(found.y)
+        values = np.array(list(map(_evaluate, features, coefficients, views)))
+        offsets = values.mean(axis=1, keepdims=True) * self.center
+        spreads = np.linalg.norm(values - offsets, axis=1, keepdims=True) / np.sqrt(rows - 1)
+        # Centring can leave one feature with no variance, and so one pair fewer.
+        real = (spreads >= 1e-9).all(axis=(0, 1))
+        if real.sum() < (self.n_components or 1):
+            raise InputError(
+                f"n_components = {p} is too large: the kernels give {real.sum()} pair(s)"
+            )
+        values, offsets, spreads = (part[..., real] for part in (values, offsets, spreads))
+        factors = leading_signs(values[0] - offsets[0]) / spreads
+        variates, duals = (values - offsets) * factors, np.zeros(values.shape)
+        for side in (0, 1):
+            duals[side, features[side].indices] = coefficients[side][:, real] * factors[side]
+        centred = ((part - part.mean(axis=0)) * varying(part) for part in variates)
+        pairs = _Pairs(
+            column_correlations(*centred), np.minimum(found.correlations[real], 1), *duals
         )
-        pairs = _Pairs(column_correlations(*variates), np.minimum(found.correlations, 1), *duals)
-        self._model = _Model(
-            pairs, features, tuple(offsets), variates[0], variates[1], problem, ridges
-        )
+        means = tuple((offsets * factors)[:, 0])
+        self._model = _Model(pairs, features, means, variates[0], variates[1], problem, ridges)
         return self
 
-    def _features(self, views: tuple[np.ndarray, ...], seed: int) -> tuple[Features, ...]:
+    def _features(
+        self, views: tuple[np.ndarray, ...], roundings: tuple[np.ndarray, ...], seed: int
+    ) -> tuple[Features, ...]:
         rows = len(views[0])
         default = rows if rows <= _EXACT_ROWS else _DEFAULT_RANK
         rank = min(rows, default if self.rank is None else checks.whole_number(self.rank, "rank"))
         checks.fits_in_memory(160 * rank**2, f"kernel CCA of rank {rank:,}", "lower rank")
-        candidates = np.sort(np.random.default_rng(seed).choice(rows, rank, replace=False))
-        settings = [
-            checks.per_view(getattr(self, k), k) for k in ("kernel", "gamma", "degree", "coef0")
-        ]
-        return tuple(
-            Features.spanning(Kernel.for_rows(view, *own, center=self.center), view, candidates)
-            for view, *own in zip(views, *settings, strict=True)
-        )
+        names = "kernel", "gamma", "degree", "coef0", "standardize"
+        settings = [checks.per_view(getattr(self, name), name) for name in names]
+        features = []
+        for view, rounding, *own in zip(views, roundings, *settings, strict=True):
+            kernel = Kernel.for_rows(view, rounding, *own, center=self.center)
+            features.append(Features.spanning(kernel, view, rounding, rank, seed))
+        return tuple(features)
 
     def _problem(
         self, features: tuple[Features, ...], views: tuple[np.ndarray, ...]
@@ -174,9 +200,10 @@ class KernelCCA(TwoViews):
         refuse_forced_correlations(rows - bool(self.center), ranks, ridges, shape)
         return Problem(joint[:n, n:], *covariances), tuple(ridges)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = "precomputed" in np.atleast_1d(self.kernel).tolist()[:1]
+        of_x = self.kernel[0] if isinstance(self.kernel, tuple | list) else self.kernel
+        tags.input_tags.pairwise = isinstance(of_x, str) and of_x == "precomputed"
         return tags
 
 

@@ -17,7 +17,8 @@ from ..problems.moments import Moments
 from ..problems.problem import Problem, solve
 from ..problems.views import paired_rows
 from .base import RandomState, TwoViews, column_correlations, fitted, seed_from, solve_by_flow
-from .inference import overall_tests, permutation_p_values, sequential_tests
+from .inference import overall_tests, sequential_tests
+from .permutation import objective_p_values, wilks_p_values
 
 
 class _Pairs(NamedTuple):
@@ -125,6 +126,19 @@ class _Model:
         shift, offset = self.moments.shift[columns], self.moments.offset[columns]
         return (rows - shift) @ weights - offset @ weights
 
+    def whitened(self, side: int, rows: np.ndarray) -> np.ndarray:
+        """A view's principal components, of length 1 or as much shorter as the ridge makes them."""
+        assert self.problem.views is not None
+        view, rank = self.problem.views[side], self.ranks[side]
+        root = self.moments.root[:, self.moments.columns(side)][:, view.kept] / view.scale
+        _, lengths, axes = np.linalg.svd(root, full_matrices=False)
+        basis = self.project(side, rows, self.in_data_units(side, axes[:rank].T / lengths[:rank]))
+        # Nearly dependent columns leave the basis a little short of orthonormal.
+        basis = basis @ np.linalg.inv(np.linalg.cholesky(basis.T @ basis)).T
+        variances = lengths[:rank] ** 2 / (len(rows) - 1)
+        shrinkage = variances / (variances + checks.per_view(self.ridge, "ridge")[side])
+        return basis * np.sqrt(shrinkage / shrinkage[0])
+
 
 class CCA(TwoViews):
     """Canonical correlation analysis of two views, X and Y.
@@ -185,21 +199,20 @@ class CCA(TwoViews):
     def permutation_test(self, X: ArrayLike, y: ArrayLike, n_permutations: int = 999) -> np.ndarray:
         """For each fitted pair, the p-value that it and all later correlations are zero.
 
-        X and y are the rows of the fit. The test needs no normality, and holds with a ridge.
+        X and y are the rows of the fit. The rows must be independent, but need not be normal.
+        The statistic is Wilks' Λ, or with a ridge the pair's objective.
         """
         check_is_fitted(self)
-        views = paired_rows(*self._checked(X, y, reset=False))
-        model = self._model_of(Moments.of(X, y))
-        sides = model.problem.basis.x, model.problem.basis.y
-        u, v = (
-            model.project(k, views[k], model.in_data_units(k, sides[k].from_canonical))
-            / np.sqrt(len(views[k]) - 1)
-            for k in (0, 1)
-        )
-        if len(self.correlations_) > min(u.shape[1], v.shape[1]):
-            raise InputError("these rows have fewer canonical pairs than the fit")
         count = checks.whole_number(n_permutations, "n_permutations")
-        return permutation_p_values(u, v, len(self.correlations_), count, model.seed)
+        pairs = len(self.correlations_)
+        X, y = self._checked(X, y, reset=False)
+        views = paired_rows(X, y)
+        model = dataclasses.replace(self._model, moments=Moments.of(X, y))
+        if pairs > min(model.ranks):
+            raise InputError("these rows have fewer canonical pairs than the fit")
+        test = objective_p_values if np.any(model.ridge) else wilks_p_values
+        x_basis, y_basis = map(model.whitened, (0, 1), views)
+        return test(x_basis, y_basis, pairs, count, seed_from(self.random_state))
 
     def _model_of(self, moments: Moments) -> _Model:
         return _Model(

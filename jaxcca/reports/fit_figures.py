@@ -1,19 +1,23 @@
 """Figures of a fitted CCA."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from ..core.checks import InputError
-from ..problems.moments import paired_rows
+from ..estimators.base import TwoViews
+from ..estimators.linear import CCA
+from ..problems.views import paired_rows
 from .style import BLUE, GREY, RED, legend, line_style, panels, plain
 
 _MAX_POINTS, _MAX_PAIRS, _MAX_LOADINGS = 5000, 4, 25
 
 
-def constraint_ellipse(model: Any, X: Any, Y: Any) -> Figure:
+def constraint_ellipse(model: TwoViews, X: ArrayLike, Y: ArrayLike) -> Figure:
     """For views of two columns: the weights w with wᵀCov·w = 1, and the fitted ones among them."""
     figure, axes = panels(2, size=(4, 4))
     angles = np.linspace(0, 2 * np.pi, 200)
@@ -31,7 +35,7 @@ def constraint_ellipse(model: Any, X: Any, Y: Any) -> Figure:
     return figure
 
 
-def directions(model: Any, X: Any, Y: Any) -> Figure:
+def directions(model: TwoViews, X: ArrayLike, Y: ArrayLike) -> Figure:
     """For views of two columns: the rows, with the directions of CCA and of PCA."""
     figure, axes = panels(2, size=(4, 4))
     for panel, (label, rows, weights, names) in zip(axes, _planes(model, X, Y), strict=True):
@@ -48,7 +52,7 @@ def directions(model: Any, X: Any, Y: Any) -> Figure:
     return figure
 
 
-def variates(model: Any, X: Any, Y: Any) -> Figure:
+def variates(model: TwoViews, X: ArrayLike, Y: ArrayLike) -> Figure:
     """Each of the first four Y variates against its X variate."""
     u, v = (np.asarray(part)[:, :_MAX_PAIRS] for part in model.transform(X, Y))
     figure, axes = panels(u.shape[1], _MAX_PAIRS, (3, 3))
@@ -59,7 +63,7 @@ def variates(model: Any, X: Any, Y: Any) -> Figure:
     return figure
 
 
-def loadings(model: Any) -> Figure:
+def loadings(model: CCA) -> Figure:
     """The correlations of columns with their view's first four variates; the 25 largest."""
     views = (model.x_loadings_, model.x_names_), (model.y_loadings_, model.y_names_)
     height = min(_MAX_LOADINGS, max(len(names) for _, names in views))
@@ -79,7 +83,7 @@ def loadings(model: Any) -> Figure:
     return figure
 
 
-def isolines(model: Any, X: Any, Y: Any) -> Figure:
+def isolines(model: TwoViews, X: ArrayLike, Y: ArrayLike) -> Figure:
     """For views of two columns: the contours of each variate, as a function of a new point."""
     planes = list(_planes(model, X, Y))
     grids = []
@@ -88,8 +92,8 @@ def isolines(model: Any, X: Any, Y: Any) -> Figure:
         spans = np.linspace(rows.min(axis=0) - margin, rows.max(axis=0) + margin, 80)
         grids.append(np.meshgrid(*spans.T))
     points = [np.column_stack([a.ravel() for a in grid]) for grid in grids]
-    if hasattr(X, "columns"):
-        points[0] = type(X)(points[0], columns=X.columns)
+    if hasattr(model, "feature_names_in_"):
+        points[0] = pd.DataFrame(points[0], columns=model.feature_names_in_)
     heights = [np.asarray(part)[:, :_MAX_PAIRS] for part in model.transform(*points)]
     pairs = heights[0].shape[1]
     figure, axes = panels(2 * pairs, pairs, (3, 2.9))
@@ -104,7 +108,9 @@ def isolines(model: Any, X: Any, Y: Any) -> Figure:
     return figure
 
 
-def _planes(model: Any, X: Any, Y: Any) -> Iterator[tuple[str, np.ndarray, np.ndarray, list[str]]]:
+def _planes(
+    model: TwoViews, X: ArrayLike, Y: ArrayLike
+) -> Iterator[tuple[str, np.ndarray, np.ndarray, list[str]]]:
     for label, rows, weights, names in zip(
         "XY",
         paired_rows(X, Y),
@@ -119,9 +125,9 @@ def _planes(model: Any, X: Any, Y: Any) -> Iterator[tuple[str, np.ndarray, np.nd
         yield label, rows, weights, list(map(plain, names))
 
 
-def _scatter(axes: Any, points: np.ndarray) -> None:
+def _scatter(axes: Axes, points: np.ndarray) -> None:
     shown = points[:: -(-len(points) // _MAX_POINTS)]
     few = len(shown) <= 50
     axes.plot(*shown.T, "o", color="black", markersize=4 if few else 1.5, alpha=1 if few else 0.4)
     for k, point in enumerate(shown if len(shown) <= 10 else ()):
-        axes.annotate(k + 1, point, xytext=(4, 4), textcoords="offset points")
+        axes.annotate(str(k + 1), tuple(point), xytext=(4, 4), textcoords="offset points")
