@@ -1,4 +1,4 @@
-"""One step of the streaming learner: standardise, precondition, update and average.
+"""The steps of the streaming learner: precondition, update and average.
 
 The step of a Euclidean flow is limited by the top eigenvalue of B, which in real data is
 often far above the rest. So the learner tracks the few leading principal axes of each
@@ -6,7 +6,7 @@ view and shortens the step along those alone: a low-rank stand-in for the Rieman
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,13 @@ import optax
 from jax import Array
 
 from ..engine.algebra import select
-from ..flows.rules import Flow, State
+from ..flows.rules import Flow, Rival, State
 from .learn import Optimizer, update
 from .minibatch import estimate_rule
 
-_AXES = 6
+_AXES, _AXES_ROWS = 6, 2000  # how many are tracked, and over about how many rows
+# Axes of small variance get long steps, down to this variance, as their estimates mature.
+_LEAST_VARIANCE, _MATURE_ROWS = 1e-6, 5000
 # The step falls as 1/√(1 + steps/100), from this share of the stability limit.
 _STEP, _DECAY_STEPS = 1.5, 100
 # No step moves a variate by more than this, in standard deviations, whatever the outliers.
@@ -29,115 +31,126 @@ _AVERAGING = 3
 # Variates settle at a variance of about 1.
 _DIVERGED_VARIANCE = 100
 
+Numbers = np.ndarray | Array
 
-class Columns(NamedTuple):
-    """Running statistics of one view."""
 
-    shift: Any  # its first row: a constant column then stays exactly constant
-    offset: Any
-    scatter: Any
-    axes: Any  # the leading principal axes, with their variances in ascending order
-    variances: Any
-    sketch: Any  # the running mean of the covariance times those axes
+class Axes(NamedTuple):
+    """The leading principal axes of one view, with their variances in ascending order."""
 
-    def scale(self, rows: Any) -> Any:
-        return (self.scatter / (rows - 1 + (rows == 1))) ** 0.5
+    axes: Numbers
+    variances: Numbers
+    sketch: Numbers  # the running mean of the covariance times those axes
 
 
 class Learner(NamedTuple):
-    rows: Any
-    steps: Any
-    views: tuple[Columns, Columns]
-    state: State
-    memory: Any  # the optimiser's
-    average: State
-    moments: Any  # of the averaged variates, each batch measured before it is learnt from
-    diverged: Any
+    """Its weights are those of standardised columns."""
+
+    rows: Numbers  # a row counts each time that it is learnt from
+    steps: Numbers
+    views: tuple[Axes, ...]
+    state: tuple[Numbers, ...]
+    memory: optax.OptState
+    average: tuple[Numbers, ...]
+    moments: Numbers  # of the averaged variates, each batch measured before it is learnt from
+    diverged: Numbers
 
 
-def momentum(learning_rate: Any) -> optax.GradientTransformation:
+def momentum(learning_rate: float | Array) -> optax.GradientTransformation:
     return optax.sgd(learning_rate / 2, momentum=0.5)
 
 
-def begin(
-    first_rows: tuple[np.ndarray, ...], width: int, optimizer: Optimizer, seed: int
-) -> Learner:
+def begin(columns: tuple[int, int], width: int, optimizer: Optimizer, seed: int) -> Learner:
     random = np.random.default_rng(seed)
 
-    def directions(row: np.ndarray, count: int) -> Any:
-        return random.standard_normal((len(row), min(count, len(row)))) / np.sqrt(len(row))
+    def directions(size: int, count: int) -> np.ndarray:
+        return random.standard_normal((size, min(count, size))) / np.sqrt(size)
 
-    x, y = (0.1 * directions(row, width) for row in first_rows)
-    axes = [np.linalg.qr(directions(row, _AXES))[0] for row in first_rows]
-    X, Y = (
-        Columns(row.copy(), 0 * row, 0 * row, own, np.ones(own.shape[1]), own)
-        for row, own in zip(first_rows, axes, strict=True)
-    )
+    state = tuple(0.1 * directions(size, width) for size in columns)
+    axes = [np.linalg.qr(directions(size, _AXES))[0] for size in columns]
+    views = tuple(Axes(own, np.ones(own.shape[1]), own) for own in axes)
     zero, moments = np.zeros(()), np.zeros((2 * width, 2 * width))
-    return Learner(
-        zero, zero, (X, Y), (x, y), optimizer(1.0).init((x, y)), (x, y), moments, zero > 0
-    )
+    memory = jax.tree.map(np.asarray, optimizer(1.0).init(state))
+    return Learner(zero, zero, views, state, memory, state, moments, np.array(False))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def learn_batch(
+def learn_batches(
     flow: Flow,
     optimizer: Optimizer,
-    rate: Array,
-    old: Learner,
-    batch: tuple[Array, Array],
-    rows: Array,
+    rate: float,
+    learner: Learner,
+    batches: tuple[Array, Array],
+    count: int,
+    rows: int,
 ) -> Learner:
-    """Learn from the first `rows` rows of the batch. A learner that diverges stays as it was."""
+    """Learn from the first `count` standardised batches, which are zero after `rows` rows."""
+
+    def step(number: Array, learner: Learner) -> Learner:
+        X, Y = (view[number] for view in batches)
+        return _learn_batch(flow, optimizer(rate), learner, X, Y, rows)
+
+    return jax.lax.fori_loop(0, count, step, learner)
+
+
+def _learn_batch(
+    flow: Flow, optimizer: optax.GradientTransformation, old: Learner, X: Array, Y: Array, rows: int
+) -> Learner:
+    """A learner that diverges stays as it was."""
     total, steps = old.rows + rows, old.steps + 1
-    views, (X, Y) = zip(
-        *(
-            _standardize(view, block, rows, total)
-            for view, block in zip(old.views, batch, strict=True)
-        ),
-        strict=True,
-    )
     weight = jnp.minimum((_AVERAGING + 1) * rows / (total + _AVERAGING * rows), 1)
-    variates = jnp.hstack([X @ old.average[0], Y @ old.average[1]])
+    x, y = map(jnp.asarray, old.state)
+    u, mean_u = jnp.hsplit(X @ jnp.hstack([x, old.average[0]]), 2)
+    v, mean_v = jnp.hsplit(Y @ jnp.hstack([y, old.average[1]]), 2)
+    variates = jnp.hstack([mean_u, mean_v])
     moments = old.moments + weight * (variates.T @ variates / rows - old.moments)
 
-    def track(views: tuple[Columns, ...]) -> tuple[Columns, ...]:
-        weight = jnp.maximum(2 * rows / (total + rows), 0.05 * rows / len(X))
+    def track(views: tuple[Axes, ...]) -> tuple[Axes, ...]:
+        weight = jnp.maximum(2 * rows / (total + rows), rows / max(_AXES_ROWS, len(X)))
         return tuple(_track_axes(*own, rows, weight) for own in zip(views, (X, Y), strict=True))
 
     # The axes settle quickly, and then need only an occasional update.
-    views = jax.lax.cond((steps <= 8) | (steps % 4 == 0), track, lambda views: views, views)
+    views = jax.lax.cond((steps <= 8) | (steps % 4 == 0), track, lambda views: views, old.views)
     step = _STEP / jnp.sqrt(1 + steps / _DECAY_STEPS) * rows / len(X)
-    G = estimate_rule(flow, X, Y, *old.state, rows=rows)
+    G = estimate_ey(X, Y, u, v, rows) if is_ey(flow) else estimate_rule(flow, X, Y, x, y, rows=rows)
+    least = jnp.clip((_MATURE_ROWS / total) ** 3, _LEAST_VARIANCE, 1)
     direction = (
-        _precondition(views[0], X, G[0], rows, step),
-        _precondition(views[1], Y, G[1], rows, step),
+        _precondition(views[0], X, G[0], rows, step, least),
+        _precondition(views[1], Y, G[1], rows, step, least),
     )
-    state, memory = update(optimizer(rate), direction, old.state, old.memory)
+    state, memory = update(optimizer, direction, (x, y), old.memory)
     average = optax.incremental_update(state, old.average, weight)
 
     # Half of the rows must agree, so that an outlier cannot raise the alarm.
     sizes = jnp.mean((X @ state[0]) ** 2 + (Y @ state[1]) ** 2, axis=1)
     sound = (jnp.sum(~(sizes < _DIVERGED_VARIANCE)) <= rows / 2) & jnp.isfinite(moments).all()
-    diverged = old.diverged | ~sound
+    diverged = ~sound | old.diverged
     new = Learner(total, steps, views, state, memory, average, moments, diverged)
     return select(diverged, old, new)._replace(diverged=diverged)
 
 
-def _standardize(view: Columns, block: Array, rows: Array, total: Array) -> tuple[Columns, Array]:
-    real = (jnp.arange(len(block)) < rows).astype(block.dtype)
-    before = block - view.shift - view.offset
-    move = real @ before / total
-    # Welford's update, for a whole batch.
-    scatter = view.scatter + real @ before**2 - total * move**2
-    view = view._replace(offset=view.offset + move, scatter=jnp.maximum(scatter, 0))
-    scale = view.scale(total)
-    return view, (before - move) * real[:, None] * jnp.where(scale > 0, 1 / scale, 0)
+def is_ey(flow: Flow) -> bool:
+    return isinstance(flow, Rival) and flow.name == "ey" and flow.metric == "euclidean"
 
 
-def _track_axes(view: Columns, block: Array, rows: Array, weight: Array) -> Columns:
+def estimate_ey(X: Array, Y: Array, u: Array, v: Array, rows: int) -> State:
+    """The default rule, 𝐀W − 𝐁W(Wᵀ𝐁W), from a batch and its variates.
+
+    Each row meets the Wᵀ𝐁W of all the other rows. That is unbiased, as folds are, but has
+    less noise and takes one product with each view.
+    """
+    scatter = u.T @ u + v.T @ v
+
+    def half(block: Array, own: Array, other: Array) -> Array:
+        itself = sum(jnp.sum(own * w, axis=1, keepdims=True) * w for w in (u, v))
+        residual = other - (own @ scatter - itself) / jnp.maximum(rows - 1, 1)
+        return (residual.T @ block).T / rows
+
+    return half(X, u, v), half(Y, v, u)
+
+
+def _track_axes(view: Axes, block: Array, rows: int, weight: Array) -> Axes:
     """A step of subspace iteration, averaged over batches."""
-    sketch = view.sketch + weight * (block.T @ (block @ view.axes) / rows - view.sketch)
+    sketch = view.sketch + weight * (((block @ view.axes).T @ block).T / rows - view.sketch)
     squares, turn = jnp.linalg.eigh(sketch.T @ sketch)
     variances = jnp.sqrt(jnp.maximum(squares, 1e-12))
     return view._replace(
@@ -145,10 +158,14 @@ def _track_axes(view: Columns, block: Array, rows: Array, weight: Array) -> Colu
     )
 
 
-def _precondition(view: Columns, block: Array, G: Array, rows: Array, step: Array) -> Array:
+def _precondition(
+    view: Axes, block: Array, G: Array, rows: int, step: Array, least: Array
+) -> Array:
     # What limits the step on the other axes: their variance, and a small batch's noise.
-    rest = jnp.maximum(view.variances[0], 1) + 2 * len(G) / len(block)
-    damping = 1 - rest / jnp.maximum(view.variances, rest)
+    variances = jnp.maximum(view.variances, least)
+    limits = variances + jnp.minimum(variances, 1) * 2 * len(G) / len(block)
+    rest = limits[0]
+    damping = 1 - rest / limits
     direction = (G - view.axes @ (damping[:, None] * (view.axes.T @ G))) * step / rest
     reach = jnp.sqrt(jnp.sum((block @ direction) ** 2, axis=0) / rows)
     return direction / jnp.maximum(1, reach / _TRUST)
