@@ -48,6 +48,7 @@ VARIANTS = {
     "aligned": TABLE.set_axis(["a_1", "a_2", "b", "c"], axis=1).to_string(index=False),
     "printed by pandas": TABLE.set_axis(["a_1", "a_2", "b", "c"], axis=1).to_string(),
     "NumPy's header": "# a_1 a_2 b c\n" + "".join(LINES[1:]).replace(",", " "),
+    "a name on two lines": CLEAN.replace("a 1", '"a\n1"'),
     "a title as wide as the table": "Results,of,the,survey\n\n" + CLEAN,
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "an ID in the last place": TABLE.assign(ID=np.arange(12) ** 2 + 7).to_csv(index=False),
@@ -155,6 +156,13 @@ def test_spaces_in_labels_and_names_do_not_separate(separator, tmp_path):
     assert X.join(Y).to_dict("list") == {"a 1": [1, 3], "b": [2, 5]}
 
 
+def test_a_name_tells_the_header_from_a_title_as_wide(tmp_path):
+    text = "Results, 2020\na,b\n1,2\n3,5\n4,4\n"
+    assert_array_equal(np.hstack(read(tmp_path, text, "a", "b")), [[1, 2], [3, 5], [4, 4]])
+    with pytest.raises(jc.InputError, match="has Results, 2020"):
+        read(tmp_path, text, "a*", "b*")
+
+
 def test_advice_on_missing_values_can_be_followed(tmp_path):
     for text, message in [("a,b\n1,\n2,\n", "is empty"), ("a,b\n1,\n,2\n", "fewer columns")]:
         with pytest.raises(jc.InputError, match=message) as error:
@@ -196,7 +204,6 @@ KEYS = {
     "words": {"town": list("mnopqrstuvwx")},
     "times": {"time": np.arange(12) / 4},
     "two that agree": {"animal": IDS, "town": list("mnopqrstuvwx")},
-    "two together": {"animal": IDS[:4].repeat(3), "visit": [1, 2, 3] * 4},
     "a key and a shared column": {"animal": IDS, "sex": [0, 1] * 6},
 }
 
@@ -234,27 +241,42 @@ def test_a_key_wins_over_row_numbers_and_over_its_spelling(spelling, tmp_path):
     assert_array_equal(np.hstack(pair(tmp_path, LEFT.assign(animal=IDS), right, index=True)), TABLE)
 
 
-def test_rows_without_a_partner_count_as_missing(tmp_path):
-    left, right = LEFT.assign(animal=IDS)[1:], RIGHT.assign(animal=IDS)[:-1][::-1]
-    with pytest.raises(jc.InputError, match="2 have no partner by 'animal'.*--drop-missing"):
-        pair(tmp_path, left, right)
-    with pytest.warns(jc.DataWarning, match="left out 2 rows"):
-        assert_array_equal(np.hstack(pair(tmp_path, left, right, drop_missing=True)), TABLE[1:-1])
+@pytest.mark.parametrize("drop_missing", [False, True])
+def test_rows_without_a_partner_are_refused(drop_missing, tmp_path):
+    left, right = LEFT.assign(animal=IDS)[1:], RIGHT.assign(animal=IDS)[:-1]
+    with pytest.raises(jc.InputError, match="by 'animal' or by position"):
+        pair(tmp_path, left, right, drop_missing=drop_missing)
+
+
+def test_columns_with_repeats_must_agree_row_for_row(tmp_path):
+    visits = {"animal": IDS[:4].repeat(3), "visit": [1, 2, 3] * 4}
+    left, right = LEFT.assign(**visits), RIGHT.assign(**visits)
+    assert_array_equal(np.hstack(pair(tmp_path, left, right)), TABLE)
+    with pytest.raises(jc.InputError, match="by 'animal' or by position"):
+        pair(tmp_path, left, right.iloc[ORDER])
+
+
+def test_a_measurement_that_looks_like_a_key_is_read_once_named(tmp_path):
+    before, after = LEFT.assign(age=np.arange(20, 32)), RIGHT.assign(age=np.arange(21, 33))
+    with pytest.raises(jc.InputError, match="by 'age' or by position.*name it in both"):
+        pair(tmp_path, before, after)
+    X, Y = pair(tmp_path, before, after, ["a 1", "a 2", "age"], ["b", "c", "age"])
+    assert_array_equal(np.hstack([X, Y]), np.hstack([before, after]))
 
 
 @pytest.mark.parametrize(
     ("left", "right", "message"),
     [
-        ({"animal": IDS[:6].repeat(2)}, {"animal": np.tile(IDS[:6], 2)}, "may be a key, but it"),
+        ({"animal": IDS[:6].repeat(2)}, {"animal": np.tile(IDS[:6], 2)}, "'animal' or by pos"),
         ({"k": IDS, "n": range(12)}, {"k": IDS[ORDER], "n": range(12)}, "pair the rows different"),
-        ({"k": IDS}, {"k": [*IDS[:0:-1], IDS[1]]}, "may be a key, but it"),
-        ({"k": IDS[:4].repeat(3)}, {"k": IDS[:4].repeat([4, 2, 3, 3])}, "may be a key, but it"),
-        ({"k": IDS}, {"k": ["lost", *IDS[:0:-1]]}, "2 have no partner"),
-        ({"k": [*IDS[1:], None]}, {"k": [None, *IDS[1:]]}, "2 have no partner"),
-        ({"": range(12)}, {"": np.arange(12) * 2}, "by position or by row name"),
-        ({"subject": IDS}, {"subject": IDS + 1}, "no value of 'subject' is in both"),
-        ({"subject": IDS}, {"id": IDS[ORDER]}, "same values in a different order"),
-        ({"animal": IDS}, {"mouse": IDS[ORDER]}, "same values in a different order"),
+        ({"k": IDS}, {"k": [*IDS[:0:-1], IDS[1]]}, "by 'k' or by position"),
+        ({"k": IDS[:4].repeat(3)}, {"k": IDS[:4].repeat([4, 2, 3, 3])}, "by 'k' or by position"),
+        ({"k": IDS}, {"k": ["lost", *IDS[:0:-1]]}, "line 2 of the second has no partner"),
+        ({"k": [*IDS[1:], None]}, {"k": [None, *IDS[1:]]}, "by 'k' or by position"),
+        ({"": range(12)}, {"": np.arange(12) * 2}, "by 'row names' or by position"),
+        ({"subject": IDS}, {"subject": IDS + 1}, "by 'subject' or by position"),
+        ({"subject": IDS}, {"id": IDS[ORDER]}, "'subject' .'id' in the second. or by"),
+        ({"animal": IDS}, {"mouse": IDS[ORDER]}, "'animal' .'mouse' in the second. or by"),
     ],
 )
 def test_a_doubtful_pairing_is_refused(left, right, message, tmp_path):

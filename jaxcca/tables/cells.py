@@ -1,5 +1,6 @@
 """What the text in a cell means: a name, a number or a missing value."""
 
+import contextlib
 import re
 import unicodedata
 from pathlib import Path
@@ -15,11 +16,15 @@ MISSING = ["", "na", "n/a", "nan", "null", "none", "#n/a", "?", ".", "-"]
 TEXT = pd.ArrowDtype(pa.string())
 _GROUPERS = " \xa0\u202f'’"
 _NUMBER = {
-    mark: rf"^[-+−]?((\d+|[1-9]\d?\d?([{other}{_GROUPERS}]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)"
+    mark: rf"^[-+−]?((\d+|[1-9]\d?\d?([{other}{_GROUPERS}]\d\d\d)+)({fraction})?|[{mark}]\d+)"
     r"([eE][-+]?\d+)?$"
-    for mark, other in (".,", ",.")
+    for mark, other, fraction in [(".", ",", r"\.\d*"), (",", ".", r",\d+")]
 }
-is_number = re.compile("|".join(_NUMBER.values())).match
+_ANY_NUMBER = re.compile("|".join(_NUMBER.values()))
+
+
+def is_number(cell: str) -> bool:
+    return bool(_ANY_NUMBER.match(cell))
 
 
 def normal(name: object) -> str:
@@ -28,7 +33,7 @@ def normal(name: object) -> str:
     return " ".join(words).casefold().removeprefix("# ")
 
 
-def as_text(column: pd.Series) -> pa.ChunkedArray:
+def _as_text(column: pd.Series) -> pa.ChunkedArray:
     cells = column.array if column.dtype == TEXT else column.astype("string")
     return pa.table({"": cells})[0].cast(pa.string())
 
@@ -36,7 +41,7 @@ def as_text(column: pd.Series) -> pa.ChunkedArray:
 def parse_numbers(path: Path, table: pd.DataFrame, decimal: str | None) -> np.ndarray:
     """Text cells as floats, with NaN for missing ones. One decimal mark serves the table."""
     text = pa.chunked_array(
-        [c for _, column in table.items() for c in as_text(column).chunks], pa.string()
+        [c for _, column in table.items() for c in _as_text(column).chunks], pa.string()
     )
     doubt = table.attrs.get("points may group")
     if decimal == "." or not (decimal or doubt):
@@ -67,3 +72,19 @@ def parse_numbers(path: Path, table: pd.DataFrame, decimal: str | None) -> np.nd
     text = pc.replace_substring(pc.replace_substring(text, mark, "."), "−", "-")
     numbers = pc.if_else(missing, "nan", text).cast(pa.float64())
     return numbers.to_numpy().reshape(table.shape, order="F")
+
+
+def comparable(column: pd.Series) -> pd.Index:
+    """Values to compare: 007 equals 7.0, and case and spacing do not matter."""
+    if column.dtype.kind in "fiu":
+        return pd.Index(column.to_numpy())
+    text, readings = pc.utf8_trim_whitespace(_as_text(column)), []
+    with contextlib.suppress(pa.ArrowInvalid):  # floats would round long IDs together
+        return pd.Index(np.asarray(text.cast(pa.int64())))
+    for decimal in ".,":
+        with contextlib.suppress(InputError):
+            readings.append(parse_numbers(Path(), column.to_frame(), decimal)[:, 0])
+    if readings:  # in a key, 1,234 is a whole number
+        return pd.Index(min(readings, key=lambda numbers: np.nansum(np.modf(numbers)[0] ** 2)))
+    words = (normal(cell or "") for cell in text.to_pylist())
+    return pd.Index([None if word in MISSING else word for word in words], dtype=object)

@@ -1,12 +1,8 @@
 """Delimited text: find the separator and the header, and let pyarrow parse the rest."""
 
 import csv
-import fnmatch
-import io
-import itertools
 import re
 import statistics
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,33 +14,32 @@ from bs4 import UnicodeDammit
 from ..core.checks import InputError
 from .cells import MISSING, TEXT, is_number, normal
 
-_SAMPLE_ROWS = 100
 _BLANK = re.compile(rb'(?:[\s,;|]|"")*')
-Rows = dict[int, list[str]]  # cells, by line number
+Lines = dict[int, bytes]  # by line number, as are the rows
+Rows = dict[int, list[str]]
 
 
 def read_delimited(
-    path: Path, wanted: Sequence[str], header: bool | None, decimal: str | None
+    path: Path, wanted: set[str], header: bool | None, decimal: str | None
 ) -> pd.DataFrame:
     """The table by line number, without titles and blank rows. All but plain decimals stay text."""
     lines = _lines(path)
-    samples = {candidate: _sample(lines, candidate) for candidate in "\t;,| "}
-    if any(_fit(samples[candidate])[0] for candidate in "\t;|"):
-        del samples[" "]  # spaces are then part of the cells; commas may yet be decimal marks
-    separator, rows = max(samples.items(), key=lambda item: _fit(item[1]))
-    last, names = _header(path, rows, wanted, header)
-    lines = {number: _tidy(line, separator) for number, line in lines.items() if number > last}
-    if not lines:
-        raise InputError(f"{path} has no rows of data")
-    body = _body(rows)
-    commas = separator == ";" or any("," in c and is_number(c) for row in body for c in row)
-    plain = [not (commas or decimal == ",") and "." in c and bool(is_number(c)) for c in body[-1]]
-    table = _parse(path, lines, separator, plain)
-    if len(names) < table.shape[1]:
-        names, quoted = ["", *names], next(iter(lines.values())).startswith(b'"')
-        # Under one name, 1,5 is as likely a decimal comma as a row name and a value.
-        lone = separator == "," and len(names) == 2 and is_number(str(table.iloc[0, 0]))
-        if not quoted and (lone or not _are_row_names(table.iloc[:, 0].astype(str))):
+    sample = {number: lines[number] for number in list(lines)[:100]}
+    separator = _separator(sample)
+    rows = _split(sample, separator)
+    later = list(rows.values())[len(rows) // 2 :]  # these are data, whatever is above them
+    width = statistics.mode(map(len, reversed(later)))
+    columns = list(zip(*(row for row in later if len(row) == width), strict=True))
+    last, names = _header(path, rows, columns, wanted, header)
+    commas = separator == ";" or any("," in c and is_number(c) for row in later for c in row)
+    plain = [not commas and decimal != "," and "." in c[-1] and is_number(c[-1]) for c in columns]
+    table = _parse(path, {n: line for n, line in lines.items() if n > last}, separator, plain)
+    if len(names) < width:  # R writes no name above its row names, and quotes them by default
+        first, names = table.iloc[:, 0].astype(str), ["", *names]
+        rising = first.str.isdigit().all() and first.astype(float).is_monotonic_increasing
+        rising &= (separator, width) != (",", 2)  # 1,5 is as likely one number
+        distinct = first.is_unique and (rising or not any(map(is_number, first)))
+        if not (distinct or lines[table.index[0]].startswith(b'"')):
             raise InputError(
                 f"{path} has one name too few: its first column may be row names, or another may "
                 "lack a name. Name every column, and quote numbers that hold the separator"
@@ -53,98 +48,88 @@ def read_delimited(
     return table
 
 
-def _lines(path: Path) -> dict[int, bytes]:
+def _lines(path: Path) -> Lines:
     """The lines that are not blank, by number."""
     with pa.input_stream(path) as stream:
         text = UnicodeDammit(stream.read(), user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     if "\0" in text:
         raise InputError(f"{path} is not plain text; unpack it, or save it as CSV")
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    numbered = enumerate(io.BytesIO(text.encode()), 1)
-    del text  # its memory serves for the lines
+    numbered = enumerate(text.encode().splitlines(), 1)
     lines = {number: line for number, line in numbered if not _BLANK.fullmatch(line)}
     if not lines:
         raise InputError(f"{path} holds no table")
     return lines
 
 
-def _tidy(line: bytes, separator: str) -> bytes:
-    """A run of white space is one separator."""
-    return b" ".join(line.split()) + b"\n" if separator == " " else line
-
-
-def _sample(lines: dict[int, bytes], separator: str) -> Rows:
-    numbers = list(itertools.islice(lines, _SAMPLE_ROWS))
-    text = (_tidy(lines[number], separator).decode() for number in numbers)
-    reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, row) for row in reader]
-    except csv.Error:  # a cell of over 128 kB: this is not the separator
-        return {1: [""]}
+def _split(lines: Lines, separator: str) -> Rows:
+    text = (_tidy(line, separator).decode() + "\n" for line in lines.values())
+    reader, numbers = csv.reader(text, delimiter=separator, skipinitialspace=True), list(lines)
+    rows = ((reader.line_num, row) for row in reader)  # a quoted cell may span lines
     return {numbers[count - 1]: [cell.strip() for cell in row] for count, row in rows}
 
 
-def _body(rows: Rows) -> list[list[str]]:
-    """The later rows that have the usual width. These are data, whatever is above them."""
-    later = list(rows.values())[len(rows) // 2 :]
-    width = statistics.mode(map(len, reversed(later)))
-    return [row for row in later if len(row) == width]
+def _tidy(line: bytes, separator: str) -> bytes:
+    """A run of white space is one separator."""
+    if separator != " ":
+        return line
+    return b" ".join(line.split()) if b"  " in line or b"\t" in line else line.strip()
 
 
-def _fit(rows: Rows) -> tuple[bool, int]:
-    """The right separator cuts most rows alike, and leaves the most digits in numbers."""
-    body = _body(rows)
-    cells = (cell for row in body[:10] for cell in row[:200])
-    numbers = "".join(cell for cell in cells if is_number(cell) and not cell.endswith(","))
-    cuts = len(body[0]) > 1 and len(body) >= len(rows) / 4
-    return cuts and bool(numbers), sum(map(numbers.count, "0123456789"))
+def _separator(sample: Lines) -> str:
+    """The one that leaves the most digits in numbers. Spaces yield to tabs, semicolons and bars."""
+    later = [line.decode()[:1000] for line in sample.values()][len(sample) // 2 :][-10:]
+
+    def digits(separator: str) -> int:
+        rows = csv.reader(later, delimiter=separator, skipinitialspace=True)
+        cells = (cell.strip() for row in rows if len(row) > 1 for cell in row)
+        return sum(map(str.isdigit, "".join(filter(is_number, cells))))
+
+    return max("\t;|," if any(map(digits, "\t;|")) else "\t, ", key=digits)
 
 
 def _header(
-    path: Path, rows: Rows, wanted: Sequence[str], header: bool | None
+    path: Path, rows: Rows, columns: list[tuple[str, ...]], wanted: set[str], header: bool | None
 ) -> tuple[int, list[str]]:
-    """The last line before the data, and the names, which R leaves one short."""
-    columns = list(zip(*_body(rows), strict=True))
+    """The last line before the data, and the names. A header names every column of numbers."""
     width = len(columns)
-    numeric = [k for k, column in enumerate(columns) if any(map(is_number, column))]
     found: list[tuple[tuple[bool, ...], int, list[str]]] = []  # merit, line and names
+    numeric = [k for k, column in enumerate(columns) if any(map(is_number, column))]
     for line, row in rows.items():
         if header is False:
             if any(map(is_number, row)) and (len(row) == width or all(map(is_number, row))):
                 return line - 1, [str(k) for k in range(width)]
             continue
-        row = row[1:] if row[0] == "#" and len(row) > width else row  # as NumPy writes it
+        row = row[1:] if row[:1] == ["#"] and len(row) > width else row  # as NumPy writes it
         short = len(row) == width - 1 and any(columns[-1])
         names = ([""] * short + row + [""] * width)[:width]
         cells = [names[k] for k in numeric if k or names[0]]
         words = [not is_number(cell) and cell.casefold() not in MISSING for cell in cells]
-        asked = any(words) and bool(wanted) and all(_has(row, pattern) for pattern in wanted)
-        if any(row[width:]) or not (all(cells) or asked):
-            continue
+        asked = any(words) and not wanted.isdisjoint(map(normal, row))
+        if any(row[width:]) or not (all(cells) or (asked and len(row) == width)):
+            continue  # a title
+        wordy = any(words[:1]) or sum(words) >= len(words) / 2
         counted = cells == list(map(str, range(len(cells))))  # pandas's names, if not data
         counted &= not names[0] or not all(map(str.isdigit, columns[-1]))
-        wordy = any(words[:1]) or sum(words) >= len(words) / 2
         if asked or wordy or counted or (header and not found):
-            found.append(((asked, line + 1 in rows, not short), line, names[short:]))
+            merit = asked, line + 1 in rows, not short  # a title may be as wide
+            found.append((merit, line, names[short:]))
         if cells and not any(words):
             break
     if not found:
         raise InputError(
             f"{path} has no row that names its {width} column(s) of numbers. If it has no header, "
             "or its names are numbers, say so with --no-header or --header (header = ... in a "
-            "config). Names that hold the separator need quotes"
+            "config). Otherwise name every column, and quote names that hold the separator"
         )
     return max(found, key=lambda candidate: candidate[0])[1:]
 
 
-def _has(row: list[str], pattern: str) -> bool:
-    return pattern in row or bool(fnmatch.filter(map(normal, row), normal(pattern)))
-
-
-def _parse(path: Path, lines: dict[int, bytes], separator: str, plain: list[bool]) -> pd.DataFrame:
+def _parse(path: Path, lines: Lines, separator: str, plain: list[bool]) -> pd.DataFrame:
+    if not lines:
+        raise InputError(f"{path} has no rows of data")
+    rows = [_tidy(line, separator) for line in lines.values()]
+    content = b"\n".join([*rows, b""])
     types = {str(k): pa.float64() if fast else pa.string() for k, fast in enumerate(plain)}
-    content = b"".join([*lines.values(), b"\n"])
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content),
@@ -158,12 +143,7 @@ def _parse(path: Path, lines: dict[int, bytes], separator: str, plain: list[bool
         raise InputError(f"{path} is not a regular table: {str(error)[:200]}") from None
     ends = np.array(list(lines))
     if len(table) != len(ends):  # some quoted cells span lines
-        ends = ends[np.cumsum([line.count(b'"') for line in lines.values()]) % 2 == 0]
+        ends = ends[np.cumsum([line.count(b'"') for line in rows]) % 2 == 0]
     if len(table) != len(ends):
         raise InputError(f"{path} has a quote that is never closed")
     return table.to_pandas(types_mapper={pa.string(): TEXT}.get).set_axis(ends)
-
-
-def _are_row_names(first: pd.Series) -> bool:
-    counts = first.str.isdigit().all() and first.astype(float).is_monotonic_increasing
-    return first.is_unique and (counts or not any(map(is_number, first)))

@@ -1,5 +1,6 @@
 """Choose the columns of X and Y from one table or two, and pair their rows."""
 
+import csv
 import difflib
 import fnmatch
 import warnings
@@ -14,9 +15,8 @@ import pandas as pd
 from ..core.checks import DataWarning, InputError
 from .cells import normal, parse_numbers
 from .delimited import read_delimited
-from .keys import Key, find_keys, join, may_be_id, row_labels
+from .keys import Match, may_be_id, pair_rows, row_labels
 
-_ARRAYS = (".npy", ".npz")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _DROP = "To leave them out, pass --drop-missing (drop_missing = true in a config)"
 
@@ -42,13 +42,13 @@ def read_views(
     paths = [Path(path), Path(y_path or path)]
     wanted = [[names] if isinstance(names, str) else list(map(str, names)) for names in (x, y)]
     if y_path or paths[0].suffix.lower() == ".npz":
-        X, Y = _from_two_tables(paths, wanted, decimal, header, drop_missing)
+        X, Y = _from_two_tables(paths, wanted, decimal, header)
     else:
         table = _read(paths[0], "X", wanted[0] + wanted[1], header, decimal)
         if not all(wanted):
             raise InputError(f"name the columns of both views, x and y; {_offer(paths[0], table)}")
         labels = _labels(paths[0], table)
-        in_x, in_y = (_select(paths[0], table, names, labels) for names in wanted)
+        in_x, in_y = (_select(paths[0], table, names, labels, []) for names in wanted)
         if both := set(in_x) & set(in_y):
             raise InputError(f"column {table.columns[min(both)]!r} is in both x and y")
         X, Y = _numbers(paths[0], table, [in_x, in_y], decimal)
@@ -77,49 +77,30 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _from_two_tables(
-    paths: list[Path], wanted: list[list[str]], decimal: str | None, header: bool | None, drop: bool
+    paths: list[Path], wanted: list[list[str]], decimal: str | None, header: bool | None
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     tables = [_read(*source, header, decimal) for source in zip(paths, "XY", wanted, strict=True)]
     labels, both = list(map(_labels, paths, tables)), f"{paths[0]} and {paths[1]}"
-    named = [
-        {k for name in names for k in _named(table, name)}
-        for table, names in zip(tables, wanted, strict=True)
-    ]
-    keys: list[Key] = []
-    if not any(path.suffix.lower() in _ARRAYS for path in paths):
+    if len(tables[0]) != len(tables[1]):
+        raise InputError(f"{both} have {len(tables[0])} and {len(tables[1])} rows, which must pair")
+    named = [{k for name in wanted[side] for k in _named(tables[side], name)} for side in (0, 1)]
+    rows, keys = np.arange(len(tables[0])), list[Match]()
+    if not any(map(_is_array, paths)):
         try:
-            keys = find_keys(tables, labels, named)
-            rows, keys = join(keys) if keys else (np.empty(0), [])
+            rows, keys = pair_rows(tables, labels, named)
         except InputError as error:
             raise InputError(f"cannot pair the rows of {both}: {error}") from None
+    blanks = [np.diff(table.index) > 1 for table in tables]
+    if keys:
+        _note(f"paired the rows of {both} by {', '.join(key.name for key in keys[:3])}")
+    elif all(map(np.any, blanks)) and (blanks[0] != blanks[1]).any():
+        raise InputError(f"{both} have blank rows in different places, and no key to pair them")
     views = []
     for side, (path, table) in enumerate(zip(paths, tables, strict=True)):
         shared = [key.places[side] for key in keys]
         chosen = _select(path, table, wanted[side] or ["*"], labels[side], shared)
         views += _numbers(path, table, [chosen], decimal)
-    X, Y = views
-    if not keys:
-        if len(X) != len(Y):
-            raise InputError(f"{both} have {len(X)} and {len(Y)} rows, and no key to pair them")
-        blanks = [np.diff(view.index) > 1 for view in views]
-        if all(map(np.any, blanks)) and (blanks[0] != blanks[1]).any():
-            raise InputError(f"{both} have blank rows in different places, and no key to pair them")
-        return X, Y
-    for key in keys:
-        if key.places[0] in named[0] and key.places[1] in named[1]:
-            raise InputError(
-                f"{key.name!r} is the key of {both}; leave it out, or rename it in one"
-            )
-    on, paired = ", ".join(repr(key.name) for key in keys[:3]), rows >= 0
-    if alone := len(X) + len(Y) - 2 * np.count_nonzero(paired):
-        if not drop:
-            raise InputError(
-                f"{both} have {len(X)} and {len(Y)} rows; {alone} have no partner by {on}. "
-                f"{_DROP}. If that is not a key, rename it in one table"
-            )
-        _note(f"left out {alone} rows of {both}, which have no partner")
-    _note(f"paired the rows of {both} by {on}")
-    return X[paired], Y.iloc[rows[paired]]
+    return views[0], views[1].iloc[rows]
 
 
 def _read(
@@ -128,8 +109,6 @@ def _read(
     suffix = path.suffix.lower()
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    if suffix in (".xlsx", ".xls", ".ods"):
-        raise InputError(f"{path} is a spreadsheet; save it as CSV")
     try:
         if suffix == ".npz":
             arrays = read_arrays(path)
@@ -144,10 +123,10 @@ def _read(
             table = table.reset_index(names=names, allow_duplicates=True)
             table.attrs = {"index columns": len(names)}
         else:
-            table = read_delimited(path, wanted, header, decimal)
+            table = read_delimited(path, set(map(normal, wanted)), header, decimal)
     except InputError:
         raise
-    except (ValueError, EOFError, OSError) as error:
+    except (ValueError, EOFError, OSError, csv.Error) as error:
         raise InputError(f"{path} is not a readable table: {error}") from None
     if table.empty:
         raise InputError(f"{path} has no rows of data")
@@ -155,15 +134,16 @@ def _read(
     return table
 
 
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
 def _labels(path: Path, table: pd.DataFrame) -> list[int]:
-    if path.suffix.lower() in _ARRAYS:
+    if _is_array(path):
         return []
     labels = row_labels(table)
-    for k in {0, *labels}:
-        if (
-            normal(last := table.iloc[-1, k]) in _SUMMARIES
-            and (table.iloc[:, k] == last).sum() == 1
-        ):
+    for column in (table.iloc[:, k] for k in {0, *labels}):
+        if normal(last := column.iloc[-1]) in _SUMMARIES and (column == last).sum() == 1:
             raise InputError(f"{path} ends with a summary row, {last!r}; remove it")
     return labels
 
@@ -175,11 +155,7 @@ def _named(table: pd.DataFrame, name: str) -> list[int]:
 
 
 def _select(
-    path: Path,
-    table: pd.DataFrame,
-    patterns: list[str],
-    labels: list[int],
-    keys: Sequence[int] = (),
+    path: Path, table: pd.DataFrame, patterns: list[str], labels: list[int], keys: list[int]
 ) -> list[int]:
     """The places of the columns. A pattern passes over row labels and keys."""
     names, chosen = list(table.columns), []
@@ -198,11 +174,11 @@ def _select(
             raise InputError(f"no column of data in {path} matches {pattern!r}; {hint}")
         if left := [repr(names[k]) for k in found if k not in data and names[k]]:
             _note(f"took {', '.join(left)} of {path} as row labels, not as data")
-        first = data[0] == table.attrs.get("index columns", 0) and not keys
-        first &= len(data) > 1 and data[0] not in chosen and path.suffix.lower() not in _ARRAYS
-        if first and may_be_id(table.iloc[:, data[0]]):
+        first = table.attrs.get("index columns", 0)
+        swept_up = data[0] == first and len(data) > 1 and first not in chosen
+        if swept_up and not (keys or _is_array(path)) and may_be_id(table.iloc[:, first]):
             raise InputError(
-                f"{names[data[0]]!r} of {path} may be an ID or a measurement. To fit it, name "
+                f"{names[first]!r} of {path} may be an ID or a measurement. To fit it, name "
                 f"it before {pattern!r}; to leave it out, narrow the pattern or rename it 'id'"
             )
         chosen += data
@@ -237,9 +213,8 @@ def _numbers(
 
 
 def _offer(path: Path, table: pd.DataFrame) -> str:
-    return f"{path} has {', '.join(filter(None, table.columns[:12]))}" + ", …" * (
-        table.shape[1] > 12
-    )
+    more = ", …" if table.shape[1] > 12 else ""
+    return f"{path} has {', '.join(filter(None, table.columns[:12]))}{more}"
 
 
 def _note(message: str) -> None:
