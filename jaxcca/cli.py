@@ -89,9 +89,9 @@ def run(
 @app.command()
 def report(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
     """Rebuild a study's report, finished or not."""
-    from .studies.results import load
+    from .studies.results import Results
 
-    _show(load(folder))
+    _show(Results(folder))
 
 
 @app.command()
@@ -121,22 +121,52 @@ def audit(
     metric: Annotated[
         str | None, Option(help="euclidean or riemannian. Default: the rule's.")
     ] = None,
+    values: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Set a parameter.")
+    ] = None,
+    shape: Annotated[str | None, Option(metavar="N,M,P", help="Default: 6,5,3.")] = None,
+    problem: Annotated[
+        Path | None, Option(metavar="CONFIG", help="Use the [problem] and p of a config.")
+    ] = None,
+    checks: Annotated[
+        list[str] | None, Option("--check", metavar="NAME", help="Make just this check.")
+    ] = None,
     out: Out = None,
     seed: Seed = 0,
     thorough: Thorough = False,
 ) -> None:
     """Report on any rule: what it finds, how fast, and where it fails."""
-    from .flows.lookup import find_flow
-    from .reports import claims
+    import hashlib
 
-    flow, _ = find_flow(rule, Path.cwd())
+    from .core.checks import InputError
+    from .flows.lookup import find_flow, with_values
+    from .reports import audit as auditing
+    from .studies.config import read_assignment, read_config
+    from .studies.study import Study
+
+    given = dict(map(read_assignment, values or ()))
+    flow = with_values(find_flow(rule, Path.cwd(), given)[0], given, strict=True)
     flow = flow.with_metric(metric or flow.metric)
+    own, p, sizes = None, None, None
+    if problem:
+        config = read_config(problem)
+        if any(key == "p" or key.startswith("problem.") for key in config.axes):
+            raise InputError(f"{problem} sweeps over problems, and an audit takes one")
+        own, p = Study.of(config).problem(config.cell(0)), config.cell(0).p
+    if shape is not None:
+        if not all(size.strip().isdecimal() for size in shape.split(",")):
+            raise InputError(f"--shape must be three whole numbers, as in 6,5,3; got {shape!r}")
+        sizes = list(map(int, shape.split(",")))
     name = "-".join(
         ["audit", *rule.split(":"), flow.metric, f"seed{seed}", *["thorough"] * thorough]
     )
+    if choices := [c for c in (given, shape, own and own.A.tobytes(), p, checks) if c]:
+        name += "-" + hashlib.sha256(repr(choices).encode()).hexdigest()[:8]
     folder = out or Path("results", name)
-    found = claims.audit(flow, folder, seed=seed, thorough=thorough)
-    for label, value in claims.audit_summary(found).items():
+    found = auditing.audit(
+        flow, folder, shape=sizes, problem=own, p=p, checks=checks, seed=seed, thorough=thorough
+    )
+    for label, value in auditing.summary(found).items():
         say(f"{label:<26}{value}")
     say("", f"Report: {folder / 'report.html'}")
 
@@ -207,7 +237,7 @@ def fit(
     )
     model: CCA | KernelCCA = CCA(components, ridge=ridge or 0.0)
     if kernel:
-        model = KernelCCA(components or 2, kernel=kernel, gamma=gamma, ridge=ridge)
+        model = KernelCCA(components, kernel=kernel, gamma=gamma, ridge=ridge)
     model.set_params(solver=solver, random_state=seed).fit(X, Y)
     p_values = model.permutation_test(X, Y, permutations) if permutations else None
     held_out = held_out_correlations(model, X, Y, seed) if kernel or ridge else None
@@ -223,24 +253,23 @@ def fit(
 @app.command()
 def flows() -> None:
     """List the flows and their equations."""
-    from .flows.catalogue import FLOWS
-    from .flows.rules import Elliptic, Logarithmic, Rival
+    from .flows.catalogue import FAMILIES
 
     say("S = xᵀAy. UT, LT and dd keep the upper triangle, the lower triangle and the diagonal.")
     say("Metrics: euclidean, ẋ = Gx and ẏ = Gy; riemannian, ẋ = B⁻¹Gx and ẏ = C⁻¹Gy.")
-    for kind in (Elliptic, Logarithmic, Rival):
-        say("", f"{kind.__name__}: {kind.form}")
-        for flow in (flow for flow in FLOWS.values() if isinstance(flow, kind)):
-            limit = ""
-            if theory := flow.theory:
-                finds = "ordered pairs" if theory.rotations == "none" else "subspace"
-                limit = f"xᵀBx → {'I  ' if theory.alpha == 1 else 'I/2'}  {finds}"
+    for family, (form, members) in FAMILIES.items():
+        say("", f"{family}: {form}")
+        for flow in members:
+            alpha = flow.claims.limit
+            limit = f"xᵀBx → {'I  ' if alpha == 1 else 'I/2'}  {flow.claims.finds}" if alpha else ""
             say(f"  {flow.name:<14}{flow.equation:<35}{limit}".rstrip())
 
 
 def _show(results: "Results") -> None:
     from .reports import study, terminal
 
+    if lines := study.disagreement_lines(results):
+        say(*lines, "")
     terminal.print_table(study.overview(results, _TERMINAL_ROWS))
     if len(results.config) > _TERMINAL_ROWS:
         say(f"… and {len(results.config) - _TERMINAL_ROWS:,} more cells, in summary.csv")

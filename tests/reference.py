@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from numpy import diag, tril, triu
 from numpy.linalg import inv, norm
 from scipy.integrate import solve_ivp
@@ -27,6 +28,20 @@ LOGARITHMIC = {
 }
 NAMES = [*ELLIPTIC, *LOGARITHMIC]
 METRICS = ["euclidean", "riemannian"]
+# Each compiles for seconds, so the quick tests take only a few.
+QUICK = [
+    ("eq16", "euclidean"),
+    ("eq16", "riemannian"),
+    ("eq3", "riemannian"),
+    ("eq24", "riemannian"),
+    ("eq19", "riemannian"),
+    ("eq25", "riemannian"),
+]
+EVERY_FLOW = [
+    pytest.param(name, metric, marks=[pytest.mark.slow] * ((name, metric) not in QUICK))
+    for name in NAMES
+    for metric in METRICS
+]
 
 
 def rule(name, problem, x, y):
@@ -88,7 +103,12 @@ def label(problem, x, y):
         / np.sqrt(np.outer(diag(x.T @ problem.B @ x), diag(y.T @ problem.C @ y)))
     )
     if not np.allclose(abs(S), diag(rho[:p]), atol=1e-4):
-        return "subspace"
+        pure = np.allclose(S, diag(diag(S)), atol=1e-4)
+        return (
+            "reordered"
+            if pure and np.allclose(sorted(abs(diag(S))), sorted(rho[:p]))
+            else "subspace"
+        )
     return "canonical" if (diag(S) > 0).all() else "flipped"
 
 

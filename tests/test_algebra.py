@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcca.engine import algebra
 from jaxcca.engine.blocks import Layout, loop_in_blocks
-from jaxcca.engine.dispatch import run_kernel
+from jaxcca.engine.kernels import COMMON
 
 
 @pytest.mark.parametrize("length", [1, 12, 13, 31, 100, 131])
@@ -33,5 +33,5 @@ def test_regrouping_leaves_each_row_its_own_result(layout):
     def length(n):
         return 0 if n == 1 else 1 + length(3 * n + 1 if n % 2 else n // 2)
 
-    steps = run_kernel(collatz, (), layout, None, np.arange(1.0, 100))
+    steps = COMMON.run(collatz, (), layout, None, np.arange(1.0, 100))
     assert_array_equal(steps, [length(n) for n in range(1, 100)])

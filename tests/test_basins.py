@@ -63,3 +63,9 @@ def test_figures(plane):
         plane.time
     )
     assert jc.plots.uncertainty(plane.signs).axes[0].get_title().startswith("α = ")
+
+
+def test_every_cell_counts_in_the_entropy():
+    labels = np.zeros((64, 64), int)
+    labels[:, 62:] = 1  # half of each of the last boxes, which are four cells wide
+    assert jc.basin_entropy(labels, box=5) == pytest.approx((4 / 64 * np.log(2), np.log(2)))

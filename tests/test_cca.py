@@ -152,6 +152,7 @@ def test_partial_fit_is_exact_and_survives_a_bad_chunk(views):
     assert_allclose(model.transform(X, Y), whole.transform(X, Y), atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["eq16", jc.flow("eq19")])
 def test_a_flow_can_be_the_solver(solver, views):
     model, exact = jc.CCA(3, solver=solver).fit(*views), jc.CCA(3).fit(*views)

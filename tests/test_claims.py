@@ -8,9 +8,9 @@ from typer.testing import CliRunner
 
 import jaxcca as jc
 from jaxcca.claims.counterexample import Counterexample
-from jaxcca.claims.experiments import Setting
 from jaxcca.claims.properties import Cases
 from jaxcca.claims.reproduce import reproduce
+from jaxcca.claims.setting import Setting
 from jaxcca.claims.tables import rank_study
 from jaxcca.cli import app
 from jaxcca.reports import claims as reports
@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
     """Every claim on fewer problems, and the measurements for one flow."""
     path = tmp_path_factory.mktemp("reproduce")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reports, "_setting", lambda seed, thorough: Setting(seed, problems=3))
+        patch.setattr(reports, "setting_for", lambda seed, thorough: Setting(seed, 4, 48))
         patch.setattr("jaxcca.claims.reproduce.MEASURED", ["eq16"])
         result = CliRunner().invoke(app, ["reproduce", "--out", str(path)], catch_exceptions=False)
     assert "thm5-lyapunov" in result.stdout
@@ -48,6 +48,7 @@ def records(folder):
     return json.loads((folder / "claims.json").read_text())
 
 
+@pytest.mark.slow
 def test_verdicts(records):
     assert len(records) == 19 * 2 + 2
     for record in records:
@@ -56,16 +57,21 @@ def test_verdicts(records):
         )
         assert record["verdict"] == ("refuted" if record["id"] in refuted else "supported"), record
         if record["verdict"] == "supported":
-            assert (1 - record["failure_rate_bound"]) ** record["trials"] == pytest.approx(0.05)
+            # Starts share their problem, so only problems count. The lemmas have none.
+            draws = record["independent_draws"]
+            assert draws <= 4 if record["metric"] else draws == record["trials"]
+            assert (1 - record["failure_rate_bound"]) ** draws == pytest.approx(0.05)
     assert "proved" not in json.dumps(records)
 
 
+@pytest.mark.slow
 def test_every_counterexample_replays(folder, records):
     for record in (record for record in records if record["verdict"] == "refuted"):
         result = CliRunner().invoke(app, ["replay", str(folder / record["counterexample"])])
         assert (result.exit_code, result.stdout[:9]) == (0, "confirmed")
 
 
+@pytest.mark.slow
 def test_replay_does_not_trust_the_file(folder, records, tmp_path):
     record = next(r for r in records if (r["id"], r["metric"]) == ("thm5-lyapunov", "euclidean"))
     saved = json.loads((folder / record["counterexample"]).read_text())
@@ -73,6 +79,7 @@ def test_replay_does_not_trust_the_file(folder, records, tmp_path):
     assert not jc.replay(tmp_path / "c.json")[0]
 
 
+@pytest.mark.slow
 def test_the_report_loads_in_a_browser(folder, browse):
     page = browse(folder / "report.html")
     assert page.locator("#verdicts tbody tr").count() == 21
@@ -81,6 +88,7 @@ def test_the_report_loads_in_a_browser(folder, browse):
     assert "Kx = Ky = S" in page.inner_text("section:target")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("claim", "name", "K"),
     [
@@ -94,6 +102,7 @@ def test_a_broken_flow_is_refuted(claim, name, K):
     assert [found.verdict for found in reproduce(setting, [claim]).verdicts] == ["refuted"] * 2
 
 
+@pytest.mark.slow
 def test_a_mended_flow_is_supported():
     found = jc.reproduce(only=["thm7-printed"], flows={"eq14-printed": jc.flow("eq14")})
     assert [record["verdict"] for record in found] == ["supported"] * 2
@@ -115,6 +124,7 @@ def test_the_lemmas_fail_without_their_hypotheses(kind, x, y):
     )
 
 
+@pytest.mark.slow
 def test_found_counterexamples_hold_up_under_scipy():
     found = jc.find_counterexample(jc.flow("eq3"), "escape", seed=1)
     S = found.x.T @ found.problem.A @ found.y
@@ -136,6 +146,7 @@ def test_found_counterexamples_hold_up_under_scipy():
     assert not nudged.optimal[0]
 
 
+@pytest.mark.slow
 def test_the_search_finds_nothing_where_there_is_nothing():
     assert jc.find_counterexample(jc.flow("eq10"), "exit") is None
 
@@ -148,6 +159,7 @@ def test_the_census_is_confirmed_by_integration_and_samples_when_large(problem):
     assert (len(sampled), sampled["modes"][0]) == (20, (0, 1, 2))
 
 
+@pytest.mark.slow
 def test_a_census_samples_from_more_choices_than_memory_holds():
     problem = jc.planted(np.linspace(0.9, 0.1, 40), condition=3)
     table = jc.census(jc.flow("eq16", "riemannian"), problem, 9, limit=3)
@@ -159,6 +171,6 @@ def test_rounding_alone_rescues_a_dependent_column():
     assert all(row["keeps_rank"] for row in rows.values())
     assert set(rows["zero last column"]["outcomes"]) == {"collapsed"}
     assert "subspace" in rows["dependent column"]["outcomes"]
-    assert dataclasses.replace(Setting(), problems=120, starts=1920, restarts=480) == Setting.of(
+    assert dataclasses.replace(Setting(), problems=1500, starts=180, restarts=480) == Setting.of(
         0, thorough=True
     )

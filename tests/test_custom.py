@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -6,9 +5,7 @@ import reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca as jc
-from jaxcca.analysis.equilibria import symmetry_generators
 from jaxcca.engine.dispatch import in_parallel
-from jaxcca.engine.lanes import each_lane
 
 
 def big_sanger(problem, x, y):
@@ -25,6 +22,7 @@ def shrunk(problem, x, y, xp=jnp):
     ), problem.A.T @ x - problem.C @ y @ K
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", reference.METRICS)
 def test_an_elementwise_rule_matches_scipy(metric, problem):
     flow, (x0, y0) = jc.custom(shrunk, metric), jc.sample(problem, 3, 2)
@@ -33,7 +31,7 @@ def test_an_elementwise_rule_matches_scipy(metric, problem):
     assert reference.distance(problem, runs.x[0], runs.y[0], expected.x, expected.y) < 1e-4
     assert runs.time[0] == pytest.approx(expected.time, rel=0.03)
     # Its limit is near the canonical pairs, but is not they.
-    assert list(runs.outcome) == ["saddle"] * 2
+    assert list(runs.outcome) == ["spurious"] * 2
     x, y = jc.equilibrium(flow, problem, range(3))
     assert reference.residual(shrunk, problem, x, y) < 1e-6
     found = jc.linearize(flow, problem, runs.x[0], runs.y[0])
@@ -56,14 +54,6 @@ def test_a_users_k_matches_the_named_flow(problem):
     assert_allclose(runs.time, named.time, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["eq3", "eq16", "eq19", "eq20"])
-def test_detected_symmetries_are_the_declared_ones(name, problem):
-    named = jc.flow(name)
-    disguised = jc.custom(named.rule)
-    counts = [len(symmetry_generators(flow, problem, 3)) for flow in (named, disguised)]
-    assert counts[0] == counts[1]
-
-
 def test_the_rivals_are_their_published_rules(problem):
     W = np.random.default_rng(0).standard_normal((11, 3))
     A = np.block([[np.zeros((6, 6)), problem.A], [problem.A.T, np.zeros((5, 5))]])
@@ -79,6 +69,7 @@ def test_the_rivals_are_their_published_rules(problem):
         assert_allclose(found[:, i], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "outcome"), [("ey", "subspace"), ("eigengame", "canonical")])
 def test_the_rivals_settle_and_linearise(name, outcome, problem):
     flow, (x0, y0) = jc.flow(name, "riemannian"), jc.sample(problem, 3, 16)
@@ -88,6 +79,7 @@ def test_the_rivals_settle_and_linearise(name, outcome, problem):
     assert (found.verdict, found.symmetries) == ("stable up to symmetry", 3)
 
 
+@pytest.mark.slow
 def test_a_users_singularity_is_singular(problem):
     def rule(problem, x, y):
         return jc.flow("eq25").rule(problem, x, y)
@@ -113,23 +105,3 @@ def test_large_batches_of_factorisations_do_not_hang_the_workers():
     x, y = jc.sample(problem, 12, 512)
     margins = list(in_parallel(lambda _: jc.omega1_margin(problem, x, y), range(40), workers=8))
     assert (np.array(margins) > 0).all()
-
-
-def test_lanes_give_what_each_start_gives_alone():
-    weights = np.arange(12.0).reshape(3, 4)
-
-    def function(x, y):
-        looped = jax.lax.fori_loop(0, 3, lambda _, a: jnp.sin(a), x)
-        picked = jax.lax.cond(x[0, 0] > 0, lambda: x[:3], lambda: y[:3])
-        inverse = jnp.linalg.inv(picked + 3 * jnp.eye(3))
-        products = jnp.einsum("ia,ib->ab", x, x), x @ weights, weights.T @ y.T, x @ y[0]
-        return jax.nn.relu(looped) @ inverse, *products, jnp.sort(x, axis=0), jnp.ones(2)
-
-    x, y = (np.random.default_rng(0).standard_normal((rows, 3, 8)) for rows in (6, 5))
-    with jax.enable_x64(True):
-        together = jax.jit(lambda x, y: each_lane(function, x, y))(x, y)
-        for k in range(8):
-            for found, alone in zip(
-                together, function(jnp.array(x[..., k]), jnp.array(y[..., k])), strict=True
-            ):
-                assert_allclose(np.array(found)[..., k], alone, rtol=1e-10)

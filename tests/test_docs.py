@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from jaxcca.claims.experiments import Setting
+from jaxcca.claims.setting import Setting
 from jaxcca.cli import app
 from jaxcca.reports import claims as reports
 from jaxcca.studies.config import read_config
@@ -37,10 +37,11 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists()
 
 
+@pytest.mark.slow
 def test_a_new_rule_goes_from_five_lines_to_an_audit(tmp_path, monkeypatch, browse):
     page = ROOT / "docs" / "rules.md"
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(reports, "_setting", lambda seed, thorough: Setting(seed, 4, 64, 12))
+    monkeypatch.setattr(reports, "setting_for", lambda seed, thorough: Setting(seed, 4, 64, 12))
     Path("mine.py").write_text(blocks(page, "python")[0])
     result = CliRunner().invoke(app, shlex.split(blocks(page, "sh")[0])[1:], catch_exceptions=False)
     assert result.exit_code == 0

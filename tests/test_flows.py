@@ -87,7 +87,7 @@ def test_lane_algebra_matches_lapack(order):
     with float64():
         lanes = jnp.moveaxis(a, 0, -1)
         inverse, sign = jax.jit(lambda a: (algebra.inv(a), algebra.determinant_sign(a)))(lanes)
-        upper = jax.jit(algebra.inv_upper)(lanes[..., 1:])
+        upper = jax.jit(algebra.inv_upper)(jnp.moveaxis(np.triu(a[1:]), 0, -1))
     assert_allclose(np.moveaxis(np.array(inverse), -1, 0), np.linalg.inv(a), atol=1e-9)
     assert_array_equal(sign, np.sign(np.linalg.det(a)))
     assert_allclose(np.moveaxis(np.array(upper), -1, 0), np.linalg.inv(np.triu(a[1:])), rtol=1e-8)

@@ -3,6 +3,7 @@ import jax
 import numpy as np
 import pytest
 import reference
+import rules
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 
@@ -30,6 +31,7 @@ def scipy_path(name, metric, problem, x, y, ts, method="DOP853"):
     return found.y.T.reshape(len(ts), -1, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "metric", "options"),
     [
@@ -70,12 +72,14 @@ def test_no_unstable_explicit_step_looks_accurate():
         assert np.abs(error / (end - 1)).min() > 0.03
 
 
+@pytest.mark.slow
 def test_riemannian_eq19_relaxes_exactly_as_exp_minus_2t(problem, start):
     path = jc.integrate(jc.flow("eq19", "riemannian"), problem, *start, ts=TS)
     excess = path.x.swapaxes(1, 2) @ problem.B @ path.x - np.eye(3)
     assert_allclose(excess, np.exp(-2 * TS)[:, None, None] * excess[0], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_gradients_reach_the_start_and_the_problem(problem, start):
     def loss(scale, strength):
         changed = jc.Problem(strength * problem.A, problem.B, problem.C)
@@ -87,6 +91,7 @@ def test_gradients_reach_the_start_and_the_problem(problem, start):
     assert_allclose(gradient, np.array(expected) / 2e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stiff_path_needs_no_choice_of_solver():
     stiff = jc.planted([0.9, 0.7, 0.5, 0.3, 0.1], n=6, condition=1e6)
     x, y = (part[0] for part in jc.sample(stiff, 3, 1))
@@ -119,3 +124,45 @@ def test_bad_times_and_solvers_are_refused(problem, start):
         jc.integrate(jc.flow("eq3"), problem, *start, ts=[1, 0])
     with pytest.raises(jc.InputError, match="needs a step"):
         jc.integrate(jc.flow("eq3"), problem, *start, ts=TS, solver=diffrax.Euler())
+
+
+def test_a_fixed_step_is_kept_to_the_last(problem, start):
+    flow, (x, y) = jc.flow("eq16"), start
+    path = jc.integrate(flow, problem, x, y, [0, 1], solver=diffrax.Euler(), dt=0.3)
+    for h in (0.3, 0.3, 0.3, 0.1):
+        dx, dy = reference.velocity("eq16", "euclidean", problem, x, y)
+        x, y = x + h * dx, y + h * dy
+    assert_allclose(path.x[-1], x, atol=1e-13)
+
+
+def test_an_implicit_solver_takes_a_fixed_step(problem, start):
+    options = {"solver": diffrax.ImplicitEuler(), "dt": 0.5}
+    path = jc.integrate(jc.flow("eq16"), problem, *start, [0, 0.5], **options)
+    dx, _ = reference.velocity("eq16", "euclidean", problem, path.x[1], path.y[1])
+    assert_allclose(path.x[1] - start[0], 0.5 * dx, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_what_a_solver_cannot_do_is_named(problem, start):
+    def end(scale, solver):
+        return jc.integrate(
+            jc.flow("eq16"), problem, scale * start[0], start[1], TS, solver=solver
+        ).x.sum()
+
+    with pytest.raises(jc.InputError, match="no reverse-mode gradient"):
+        jax.grad(end)(1.0, Chebyshev())
+    with pytest.raises(jc.InputError, match="split or stochastic"):
+        end(1.0, diffrax.KenCarp4())
+    with pytest.raises(jc.InputError, match="whole numbers"):
+        jc.integrate(rules.MAP.flow, problem, *start, [0, 0.5])
+
+
+@pytest.mark.parametrize("kind", [rules.MAP, pytest.param(rules.SYSTEM, marks=pytest.mark.slow)])
+def test_gradients_reach_parameters(kind, problem, start):
+    def loss(value):
+        flow = kind.flow.with_parameters(**dict.fromkeys(kind.flow.parameters, value))
+        return jc.integrate(flow, problem, *start, [0, 2]).x[-1].sum()
+
+    with jax.enable_x64(True):
+        gradient = jax.grad(loss)(0.4)
+    assert_allclose(gradient, (loss(0.4 + 1e-5) - loss(0.4 - 1e-5)) / 2e-5, rtol=1e-5)

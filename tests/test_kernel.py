@@ -170,6 +170,7 @@ def test_the_exercise_with_three_points():
         )
 
 
+@pytest.mark.slow
 def test_a_kernel_problem_is_a_problem():
     model = jc.KernelCCA(ridge=1e-2).fit(*curve(60))
     runs = jc.survey(

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +60,7 @@ def test_a_run_learns_as_it_would_alone(batch_size, problem):
     assert_allclose(among.x[1, 0], alone.x[0, 0], atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flow", [jc.flow("eq16"), jc.flow("eq20", "riemannian"), jc.flow("eq3"), jc.flow("ey")]
 )
@@ -73,7 +76,7 @@ def test_the_predicted_step_limit(flow, problem):
     assert (above > 1e-2).all()
 
 
-@pytest.mark.parametrize("name", ["eq16", "eq3", "ey", "eigengame"])
+@pytest.mark.parametrize("name", ["eq16", "eq3", "ey"])
 def test_minibatch_rules_are_unbiased(name, problem):
     flow, x, y = jc.flow(name), *(part[0] for part in jc.sample(problem, 3, 1))
     X, Y = (view.reshape(40_000, 9, -1) for view in stream(problem, 360_000))
@@ -159,3 +162,51 @@ def test_rules_that_need_whole_matrices_are_refused(views):
     ]:
         with pytest.raises(jc.InputError, match=message):
             jc.minibatch_rule(flow, *views, x, y)
+
+
+def cube_root(problem, x, y):
+    u, v = problem.A @ y + problem.B @ x, problem.A.T @ x + problem.C @ y
+    values, vectors = jnp.linalg.eigh(x.T @ u + y.T @ v)
+    inverse = vectors * values ** (-2 / 3) @ vectors.T
+    return u @ inverse - problem.B @ x, v @ inverse - problem.C @ y
+
+
+def reusing(problem, x, y):
+    Bx = problem.B @ x
+    return problem.A @ y - Bx * jnp.sum(x * Bx, axis=0) ** 2, problem.A.T @ x
+
+
+def test_folds_remove_all_bias_of_a_polynomial_and_no_other_rule_gets_them(problem):
+    X, Y = stream(problem, 3)
+    x, y = (part[0] for part in jc.sample(problem, 1, 1))
+    whole = SimpleNamespace(A=X.T @ Y / 3, B=X.T @ X / 3, C=Y.T @ Y / 3)
+    # Over every draw of three of these rows, the mean must be the rule of their covariances.
+    draws = np.array(list(np.ndindex(3, 3, 3)))
+    with jax.enable_x64(True):
+        flow = jc.custom(reusing)
+        found = jax.vmap(lambda X, Y: jc.minibatch_rule(flow, X, Y, x, y)[0])(X[draws], Y[draws])
+        assert_allclose(found.mean(axis=0), reusing(whole, x, y)[0])
+        assert_allclose(
+            jc.minibatch_rule(jc.custom(cube_root), X, Y, x, y)[0], cube_root(whole, x, y)[0]
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flow", "batch_size"), [(jc.custom(cube_root), 16), (jc.flow("eq16"), 1), (jc.flow("eq24"), 1)]
+)
+def test_any_rule_learns_at_a_small_batch_size(flow, batch_size, problem):
+    rows = stream(problem, 20_000)
+    data = jc.Problem.from_data(*rows)
+    found = jc.learn(
+        flow,
+        rows,
+        *jc.sample(data, 2, 4),
+        steps=20_000,
+        learning_rates=0.002,
+        batch_size=batch_size,
+    )
+    assert not found.diverged.any()
+    assert (
+        found.correlations[0, :, -1].sum(axis=1) > 0.98 * jc.solve(data, 2).correlations.sum()
+    ).all()

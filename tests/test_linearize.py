@@ -32,8 +32,7 @@ def assert_spectrum(found, name, metric, problem, x, y):
     assert gaps[linear_sum_assignment(gaps)].max() < 1e-5
 
 
-@pytest.mark.parametrize("metric", reference.METRICS)
-@pytest.mark.parametrize("name", reference.NAMES)
+@pytest.mark.parametrize(("name", "metric"), reference.EVERY_FLOW)
 def test_spectra_match_the_dense_jacobian(name, metric, problem):
     flow = jc.flow(name, metric)
     x, y = jc.equilibrium(flow, problem, (3, 0, 2), (1, -1, 1))
@@ -62,6 +61,7 @@ def test_riemannian_rates_and_symmetries_are_the_exact_ones(name):
     assert found.verdict == ("stable" if name in ORDERED else "stable up to symmetry")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", reference.METRICS)
 @pytest.mark.parametrize(("name", "stable"), list(zip(ORDERED, [1, 1, 2, 2, 8, 8], strict=True)))
 def test_how_many_of_the_480_equilibria_are_stable(name, stable, metric, problem):
@@ -102,13 +102,14 @@ def test_the_end_of_a_run_can_be_linearised(name, problem):
     assert found.rate == pytest.approx(at(flow, problem).rate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "modes"), [("eq16", (0, 1, 2)), ("eq19", (0, 1, 2)), ("eq20", (0, 2, 1))]
 )
 def test_the_matrix_free_route_agrees_with_the_dense_one(name, modes, monkeypatch):
     problem = jc.planted(np.linspace(0.9, 0.1, 20), n=24, condition=10)
     dense = at(jc.flow(name), problem, modes)
-    monkeypatch.setattr(linearization, "_DENSE_ORDER", 10)
+    monkeypatch.setattr(linearization, "DENSE_ORDER", 10)
     free = at(jc.flow(name), problem, modes)
     assert (free.verdict, free.symmetries) == (dense.verdict, dense.symmetries)
     assert free.rate == pytest.approx(dense.rate, rel=1e-6)

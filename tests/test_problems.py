@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -104,3 +105,19 @@ assert not [name for name in set(os.environ) - set(before[1]) if "XLA" in name o
 assert jax.numpy.ones(1).dtype == np.float32
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_flattening_keeps_a_problem_from_nearly_collinear_data(views):
+    X, Y = views
+    problem = jc.Problem.from_data(np.c_[X[:, :5], X[:, 0] + 1e-9 * X[:, 5]], Y)
+    with jax.enable_x64(True):
+        copies = [jax.tree.map(lambda a: a, problem), jax.jit(lambda a: a)(problem)]
+    for copy in copies:
+        assert_allclose(jc.solve(copy).correlations, jc.solve(problem).correlations, atol=1e-14)
+        assert copy.views is problem.views
+
+
+def test_a_problem_that_is_changed_as_a_tree_is_solved_as_it_now_is(problem):
+    other = jc.planted([0.8, 0.5, 0.4, 0.2, 0.1], n=6, condition=9, seed=3)
+    mean = jax.tree.map(lambda a, b: (a + b) / 2, problem, other)
+    assert_allclose(jc.solve(mean).correlations, reference.pairs(mean)[0])

@@ -68,9 +68,12 @@ def test_a_streaming_step_forms_no_square_matrix():
     with jax.enable_x64(True):
         learner = online.begin((977, 977), 5, online.momentum, 0)
         batches = (np.zeros((2, 100, 977)),) * 2
-        program = online.learn_batches.lower(
-            jc.flow("ey"), online.momentum, 1.0, learner, batches, 2, 100
-        ).as_text()
+        template = jc.flow("ey").compiled.template
+        program = (
+            jax.jit(online.learn_batches, static_argnums=(0, 1, 2))
+            .lower(template, "euclidean", online.momentum, [], 1.0, learner, batches, 2, 100)
+            .as_text()
+        )
     assert "977x5" in program
     assert "977x977" not in program
 

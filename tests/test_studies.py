@@ -107,6 +107,7 @@ def test_cells_of_one_shape_share_a_compilation(unbroken, tmp_path, compilations
     assert len(parts(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_killed_runs_resume_to_the_same_results(config, unbroken, tmp_path):
     command = [*JAXCCA, "run", config, "--out", tmp_path, "--chunk", "100"]
     luck = random.Random(0)
@@ -139,15 +140,16 @@ def test_a_full_disk_and_a_damaged_part_resume(config, unbroken, tmp_path, monke
     assert_same(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_same_results(config, unbroken, tmp_path):
     script = f"""
 import jax, jaxcca as jc
-from jaxcca.engine import dispatch
-used, run = set(), dispatch.compiled
+from jaxcca.engine import dispatch, kernels
+used, run = set(), kernels.Kernels.for_lanes
 def spy(*args):
     used.add(dispatch.current_device())
     return run(*args)
-dispatch.compiled = spy
+kernels.Kernels.for_lanes = spy
 jc.run({str(config)!r}, {str(tmp_path)!r}, chunk=1000)
 assert used == set(jax.devices()) and len(used) == 4
 """
@@ -307,6 +309,7 @@ def test_the_command_line_answers_in_one_line(tmp_path):
     assert all(flow.equation in listing for flow in jc.FLOWS.values())
 
 
+@pytest.mark.slow
 def test_the_built_in_study(tmp_path):
     options = ["--set", "flow=eq16", "--set", "metric=riemannian", "--set", "starts.count=32"]
     result = CliRunner().invoke(app, ["run", "--out", str(tmp_path), *options])

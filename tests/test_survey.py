@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxcca as jc
-from jaxcca.engine import blocks, dispatch
-from jaxcca.flows import coordinates
-from jaxcca.integration import clock, solvers, stepping
+from jaxcca.engine import blocks, dispatch, kernels
+from jaxcca.flows.dynamics import Dynamics
+from jaxcca.integration import record, solvers, stepping
 
 EQ16 = jc.flow("eq16", "riemannian")
 
@@ -27,8 +27,7 @@ def assert_matches_scipy(name, metric, problem, x0, y0, runs, which, **options):
             assert runs.end_time[k] == pytest.approx(expected.time, rel=1e-3)
 
 
-@pytest.mark.parametrize("metric", reference.METRICS)
-@pytest.mark.parametrize("name", reference.NAMES)
+@pytest.mark.parametrize(("name", "metric"), reference.EVERY_FLOW)
 def test_every_flow_matches_scipy_and_its_linearisation(name, metric, problem):
     flow, (x0, y0) = jc.flow(name, metric), jc.sample(problem, 3, 64)
     runs = jc.survey(flow, problem, x0, y0)
@@ -36,6 +35,7 @@ def test_every_flow_matches_scipy_and_its_linearisation(name, metric, problem):
     assert runs.optimal.mean() > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", reference.METRICS)
 @pytest.mark.parametrize("name", ["eq3", "eq14", "eq16", "eq19", "eq21", "eq24"])
 def test_measured_rates_match_predicted_ones(name, metric):
@@ -112,7 +112,7 @@ def test_a_tiny_start_along_the_optimum_has_not_arrived(problem):
     ("modes", "signs", "label"),
     [
         ((0, 1, 3), None, "saddle"),
-        ((1, 0, 2), None, "subspace"),
+        ((1, 0, 2), None, "reordered"),
         ((0, 1, 2), None, "canonical"),
     ],
 )
@@ -150,6 +150,7 @@ def test_tied_correlations(rho, metric):
     assert np.abs(S - np.diag(rho[:3]) / 2).max() < 1e-5
 
 
+@pytest.mark.slow
 def test_near_ties_and_too_few_correlations():
     for rho, outcome in [([0.9, 0.9 - 1e-10, 0.5, 0.3], "canonical"), ([0.9, 0.7], "collapsed")]:
         problem = jc.planted(rho, n=6, m=5, condition=10)
@@ -165,6 +166,7 @@ def test_a_tie_does_not_excuse_a_missing_mode():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "m", "p"), [(4, 3, 1), (3, 3, 3), (3, 5, 2), (40, 36, 9), (300, 250, 4)]
 )
@@ -199,6 +201,7 @@ def test_rescaling_a_column_changes_no_riemannian_outcome(views):
         assert_allclose(runs.time, found[0].time, rtol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("metric", "condition", "gap"), [("euclidean", 1e6, 0.2), ("riemannian", 10, 1e-4)]
 )
@@ -214,6 +217,7 @@ def test_stiff_problems_settle_and_match_scipy(metric, condition, gap):
     assert runs.time[0] == pytest.approx(expected.time, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_larger_stiff_problem_matches_scipy():
     rho = np.append([0.9, 0.7, 0.5], np.linspace(0.3, 0.1, 17))
     problem = jc.planted(rho, n=25, condition=1e4)
@@ -224,12 +228,14 @@ def test_a_larger_stiff_problem_matches_scipy():
     assert_matches_scipy("eq11", "euclidean", problem, x0, y0, runs, [0], **options)
 
 
+@pytest.mark.slow
 def test_a_small_budget_brings_in_the_stiff_solvers_early():
     problem = jc.planted([0.9, 0.7, 0.5, 0.3, 0.1], n=6, condition=1e5)
     runs = jc.survey(jc.flow("eq11"), problem, *jc.sample(problem, 3, 8), max_steps=1000)
     assert (runs.outcome == "subspace").all()
 
 
+@pytest.mark.slow
 def test_implicit_steps_do_not_damp_a_growing_oscillation():
     # On its way out, this run meets eigenvalues near 1 ± 300i, and spirals into a singularity.
     problem = jc.planted([0.9, 0.7, 0.5, 0.35, 0.05], n=6, condition=10)
@@ -242,6 +248,7 @@ def test_implicit_steps_do_not_damp_a_growing_oscillation():
     assert 120 < runs.end_time[0] < 140
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eq16", "ey", "eigengame"])
 def test_every_time_and_rate_is_that_of_a_tight_tolerance(name, problem):
     flow, starts = jc.flow(name, "riemannian"), jc.sample(problem, 3, 3000, "anywhere", scale=2)
@@ -329,11 +336,11 @@ def test_bad_starts_are_refused(problem):
 )
 def test_the_kernel_lowers_for_cuda(name, solver, problem):
     flow, layout = jc.flow(name), blocks.layout_on("gpu", 33)
-    kernel = dispatch.compiled(stepping.advance, (flow, solver), layout, "gpu")
-    shared = coordinates.chart_of(flow, problem).frame, clock.Controls(*[1.0] * 6)
+    kernel = kernels.Kernels().for_lanes(stepping.advance, (solver,), layout, "gpu")
+    shared = Dynamics(flow, problem, 3).field, record.Controls(*[1.0] * 6)
     x, y, table = (
         jax.ShapeDtypeStruct((layout.capacity, *shape), np.float64)
-        for shape in [(6, 3), (5, 3), (len(clock.Clock._fields),)]
+        for shape in [(6, 3), (5, 3), (len(record.RunRecord._fields),)]
     )
     with jax.enable_x64(True):
         exported = jax.export.export(kernel, platforms=["cuda"])(shared, ((x, y), table), 5)
@@ -342,6 +349,7 @@ def test_the_kernel_lowers_for_cuda(name, solver, problem):
     assert "callback" not in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_the_gpu_layout_gives_the_same_runs(problem, monkeypatch):
     starts = jc.sample(problem, 3, 300, "anywhere")
     usual = jc.survey(EQ16, problem, *starts)
@@ -353,6 +361,7 @@ def test_the_gpu_layout_gives_the_same_runs(problem, monkeypatch):
     assert_allclose(wide.x[usual.optimal], usual.x[usual.optimal], atol=1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["eq3", "eq4a", "eq14", "eq16"])
 def test_euclidean_escapes_from_omega1_match_scipy(name):
     found = jc.find_counterexample(jc.flow(name), "escape")

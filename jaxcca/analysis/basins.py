@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 import scipy.special
+from numpy.typing import ArrayLike
 
 from ..core import checks
 from ..core.checks import InputError
-from ..flows.coordinates import chart_of
-from ..flows.rules import Flow, checked_states
+from ..flows.flow import Flow, checked_states
 from ..problems.problem import Problem, solve
-from .equilibria import equilibrium
+from .stability import stability
 from .survey import Runs, survey
 
-Pair = tuple[Any, Any]
+Pair = tuple[ArrayLike, ArrayLike]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,8 @@ def basin_map(
     directions = []
     for given, draw in zip((first, second), draws.T.reshape(2, -1, p), strict=True):
         random = problem.basis.x.unwhiten @ draw[:n], problem.basis.y.unwhiten @ draw[n:]
-        directions.append(checked_states(problem, *(random if given is None else given), ndim=2))
+        dx, dy = random if given is None else given
+        directions.append(checked_states(problem, dx, dy, ndim=2))
         if directions[-1][0].shape != x.shape:
             raise InputError("the directions must have the shapes of the origin")
     # Cell centres, so that a symmetric extent puts no start on an axis of symmetry.
@@ -94,26 +95,26 @@ def _sign_patterns(problem: Problem, runs: Runs) -> np.ndarray:
     return np.where(np.isin(runs.outcome, ("canonical", "flipped")), patterns, runs.outcome)
 
 
-def basin_entropy(labels: Any, box: int = 5) -> tuple[float, float]:
+def basin_entropy(labels: ArrayLike, box: int = 5) -> tuple[float, float]:
     """The basin entropy and boundary basin entropy of a grid (Daza and others, 2016).
 
     They are the mean Gibbs entropy of the labels in a box of `box` × `box` cells, over all
     boxes and over those with more than one label. The second above ln 2 implies a fractal.
+    Where `box` does not divide the grid, the last boxes are smaller, and count by their area.
     """
     codes, box = _codes(labels), checks.whole_number(box, "box", 2)
-    rows, columns = (length // box for length in codes.shape)
-    if not rows * columns:
+    if box > min(codes.shape):
         raise InputError(f"box = {box} is larger than the grid, of shape {codes.shape}")
-    boxes = np.add.outer(np.arange(rows * box) // box * columns, np.arange(columns * box) // box)
-    kinds = codes.max() + 1
-    found, counts = np.unique(
-        boxes * kinds + codes[: rows * box, : columns * box], return_counts=True
-    )
-    entropy = np.bincount(found // kinds, scipy.special.entr(counts / box**2))
-    return float(entropy.mean()), float(entropy[entropy > 0].mean()) if entropy.any() else 0.0
+    down, across = (np.arange(length) // box for length in codes.shape)
+    boxes, kinds = np.add.outer(down * (across[-1] + 1), across), codes.max() + 1
+    cells = np.bincount(boxes.ravel())
+    found, counts = np.unique(boxes * kinds + codes, return_counts=True)
+    entropy = np.bincount(found // kinds, scipy.special.entr(counts / cells[found // kinds]))
+    boundary = np.average(entropy, weights=cells * (entropy > 0)) if entropy.any() else 0.0
+    return float(np.average(entropy, weights=cells)), float(boundary)
 
 
-def uncertain_shares(labels: Any) -> tuple[np.ndarray, np.ndarray]:
+def uncertain_shares(labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Distances ε, in cells, and the share of pairs ε apart whose labels differ."""
     codes = _codes(labels)
     if min(codes.shape) < 32:
@@ -125,13 +126,13 @@ def uncertain_shares(labels: Any) -> tuple[np.ndarray, np.ndarray]:
     return distances, np.array(shares)
 
 
-def uncertainty_exponent(labels: Any) -> float:
+def uncertainty_exponent(labels: ArrayLike) -> float:
     """The α in f(ε) ∝ ε^α: 1 for a smooth boundary, less for a fractal, NaN if there is none."""
     distances, shares = uncertain_shares(labels)
     return float(np.polyfit(np.log(distances), np.log(shares), 1)[0]) if shares.all() else np.nan
 
 
-def _codes(labels: Any) -> np.ndarray:
+def _codes(labels: ArrayLike) -> np.ndarray:
     grid = np.asarray(labels)
     if grid.ndim != 2:
         raise InputError("labels must be a 2-D grid, such as a basin map's outcome or signs")
@@ -154,9 +155,8 @@ def smallest_failure(
     Random shocks grow until one fails; then failing shocks are repeatedly jittered and
     shrunk. The size is thus an upper bound. None means that none up to `max_size` failed.
     """
-    chart, n = chart_of(flow, problem), problem.n
-    p = checks.pair_count(p, n, problem.m)
-    optimum = np.vstack(chart.inward(*equilibrium(flow, problem, range(p))))
+    chart, n, solution = problem.canonical_chart, problem.n, stability(flow, problem, p)
+    optimum = np.vstack(chart.inward(solution.x, solution.y))
     random, tried = np.random.default_rng(seed), 0
     population = checks.whole_number(population, "population", 8)
 
@@ -182,14 +182,14 @@ def smallest_failure(
             break
     else:
         return None
-    spread = 0.5
+    jitter = 0.5
     for _ in range(checks.whole_number(rounds, "rounds")):
         # The mean of failing shocks points more squarely at the boundary than any one does.
         parents = unit(np.concatenate([failed, unit(failed).mean(axis=0, keepdims=True)]))
         picks = np.minimum(random.integers(2 * len(failed), size=population), len(failed))
-        radii = best.size * (1 - spread / 2 * random.uniform(size=(population, 1, 1)) ** 2)
-        found, better = failing(radii * unit(parents[picks] + spread * noise()))
+        radii = best.size * (1 - jitter / 2 * random.uniform(size=(population, 1, 1)) ** 2)
+        found, better = failing(radii * unit(parents[picks] + jitter * noise()))
         if better is not None:
             best, failed = better, found[np.argsort(np.linalg.norm(found, axis=(1, 2)))[:16]]
-        spread = min(0.5, spread * (1.2 if len(found) > population / 5 else 0.7))
+        jitter = min(0.5, jitter * (1.2 if len(found) > population / 5 else 0.7))
     return dataclasses.replace(best, starts_tried=tried)

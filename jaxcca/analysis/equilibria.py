@@ -1,29 +1,36 @@
-"""A flow's equilibria, and the symmetries that join them into families."""
+"""A rule's equilibria: at chosen canonical pairs, or beside a given state.
 
-import itertools
+They are sought in canonical coordinates. There a covariant rule keeps a state inside the
+modes that it occupies, so Newton's method needs only those.
+"""
+
 from collections.abc import Sequence
 
 import numpy as np
-import scipy.linalg
+import scipy.optimize
+from jaxtyping import Int
 
 from ..core import checks
+from ..core import tolerances as tol
 from ..core.checks import InputError
-from ..flows.coordinates import chart_of
-from ..flows.jacobians import newton, rule_derivatives
-from ..flows.rules import Flow, Logarithmic, check_flow
-from ..problems.moments import stacked_root
+from ..core.types import Point
+from ..flows.dynamics import Dynamics
+from ..flows.flow import Flow, check_problem
+from ..flows.jacobians import Derivatives, Directions, derivatives, newton
 from ..problems.problem import Problem
+
+Indices = Int[np.ndarray, " count"]
 
 
 def equilibrium(
     flow: Flow, problem: Problem, modes: Sequence[int], signs: Sequence[int] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The equilibrium whose columns are the canonical pairs `modes`, counted from zero.
+    """The equilibrium (x, y) whose columns are the canonical pairs `modes`, counted from zero.
 
-    `signs` gives the sign of each column of y against x's. For a rule of your own, the
-    equilibrium is found by Newton's method, starting from those pairs.
+    `signs` gives the sign of each column of y against x's. Newton's method finds the scale,
+    and whatever else the rule needs, starting from those pairs.
     """
-    check_flow(flow)
+    check_problem(problem)
     pairs = min(problem.A.shape)
     chosen = [checks.whole_number(mode, "each mode", 0) for mode in np.atleast_1d(modes).tolist()]
     if not chosen or max(chosen) >= pairs or len(set(chosen)) < len(chosen):
@@ -31,56 +38,134 @@ def equilibrium(
     sign = np.ones(len(chosen)) if signs is None else checks.real_array(signs, "signs", ndim=1)
     if len(sign) != len(chosen) or (np.abs(sign) != 1).any():
         raise InputError(f"signs must be one +1 or −1 for each mode; got {signs}")
-    basis = problem.basis
-    if isinstance(flow, Logarithmic) and not basis.levels[chosen].all():
-        raise InputError(f"{flow.name} is singular on a mode whose correlation is zero")
-    x, y = basis.x.from_canonical[:, chosen], basis.y.from_canonical[:, chosen] * sign
-    if flow.theory:
-        return np.sqrt(flow.theory.alpha) * x, np.sqrt(flow.theory.alpha) * y
+    dynamics = Dynamics(flow, problem, len(chosen)).canonical
+    point = at_modes(dynamics, chosen, sign)
+    if point is None:
+        empty = not problem.basis.levels[chosen].all()
+        cause = "; a rule may be singular on a mode whose correlation is zero" * empty
+        raise InputError(
+            f"no equilibrium of {flow.name!r} was found near modes {tuple(chosen)}{cause}"
+        )
+    x, y = dynamics.outward(dynamics.split(point))
+    return x[0], y[0]
 
-    chart = chart_of(flow, problem)
-    pure = np.vstack(chart.inward(x, y))
-    for scale in (np.sqrt(flow.limit_scale(len(chosen)) or 1), 10, 0.1, 1e3, 1e-3):
-        W = newton(flow, chart.frame, scale * pure, problem.n, basis.rounding)
-        if W is not None:
+
+def at_modes(
+    dynamics: Dynamics, modes: Sequence[int], signs: Sequence[int] | np.ndarray
+) -> Point | None:
+    """The equilibrium at those pairs, in canonical coordinates; None if none is found."""
+    n, m = dynamics.problem.A.shape
+    pure = np.eye(n)[None, :, list(modes)], np.eye(m)[None, :, list(modes)] * signs
+    for scale in (np.sqrt(dynamics.flow.limit_scale(dynamics.p) or 1), *tol.NEWTON_SCALES):
+        states = scale * pure[0], scale * pure[1]
+        if dynamics.flow.stateful:
+            guess = dynamics.join(dynamics.inward(*dynamics.chart.outward(*states)))[0]
+        else:
+            guess = dynamics.join(states)[0]
+        if dynamics.program.covariant:
+            # Most such rules leave only the columns' lengths to be found.
+            point = newton(dynamics, guess, _units(np.flatnonzero(guess), len(guess)))
+            point = refined(dynamics, guess) if point is None else point
+        else:
+            point = newton(dynamics, guess)
+        if point is not None:
+            W = np.hstack(dynamics.whitened(dynamics.split(point)))[0]
             lengths = np.linalg.norm(W, axis=0)
-            aligned = (W * pure).sum(axis=0) > 0.9 * np.sqrt(2) * lengths
-            if aligned.all() and lengths.min() > 1e-6 * scale:
-                return chart.outward(W[: problem.n], W[problem.n :])
-    raise InputError(f"no equilibrium of {flow.name!r} was found near modes {tuple(chosen)}")
+            cosines = (W * np.hstack(pure)[0]).sum(axis=0) / np.sqrt(2)
+            if (cosines > tol.ALIGNED * lengths).all() and lengths.min() > 1e-6 * scale:
+                return _unmixed(dynamics, point, dynamics.join(pure)[0] != 0)
+    return None
 
 
-def symmetry_generators(flow: Flow, problem: Problem, p: int) -> np.ndarray:
-    """Pairs (Ωx, Ωy), of shape (count, 2, p, p), whose moves (xΩx, yΩy) preserve equilibria."""
-    if flow.theory is None:
-        return _detect_symmetry(flow, problem, p)
-    views = {"none": [], "joint": [(1, 1)], "separate": [(1, 0), (0, 1)]}[flow.theory.rotations]
-    planes = list(itertools.combinations(range(p), 2))
-    generators = np.zeros((len(views) * len(planes), 2, p, p))
-    for generator, (on, (i, j)) in zip(generators, itertools.product(views, planes), strict=True):
-        generator[:, i, j], generator[:, j, i] = on, np.negative(on)
-    return generators
+def beside(dynamics: Dynamics, x: np.ndarray, y: np.ndarray, start: Point | None = None) -> Point:
+    """The equilibrium at or close to the user's (x, y), in canonical coordinates.
 
-
-def moves(generators: np.ndarray, W: np.ndarray, n: int) -> np.ndarray:
-    return np.concatenate([W[:n] @ generators[:, 0], W[n:] @ generators[:, 1]], axis=1)
-
-
-def _detect_symmetry(flow: Flow, problem: Problem, p: int) -> np.ndarray:
-    """Find the moves that only mix the columns of G, in the same way at all states.
-
-    Such a move keeps G = 0. It is sought at random states, where a tie between
-    correlations, which also gives zero eigenvalues, cannot pass for a symmetry.
+    For a system, the rest of the state is sought too, from `start` or from what `init` gives.
     """
-    frame, n = chart_of(flow, problem).frame, problem.n
-    candidates = np.eye(2 * p * p).reshape(-1, 2, p, p)
-    random, triangle = np.random.default_rng(0), np.empty((0, 4 * p * p))
-    for scale in (0.5, 0.7, 1.0, 1.4, 2.0, 3.0):
-        W = random.standard_normal((n + problem.m, p)) * scale / np.sqrt(n + problem.m)
-        G, changes = rule_derivatives(flow, frame, W, n, moves(candidates, W, n))
-        equations = np.concatenate([changes, moves(candidates, G, n)]).reshape(4 * p * p, -1).T
-        if not np.isfinite(equations).all() or not equations.any():
-            return candidates[:0]
-        triangle = stacked_root(triangle, equations / np.abs(equations).max())
-    null = scipy.linalg.null_space(triangle, rcond=max(1e-11, 100 * problem.basis.rounding))
-    return null[: 2 * p * p].T.reshape(-1, 2, p, p)
+    flow, given = dynamics.flow, dynamics.join(dynamics.chart.inward(x[None], y[None]))[0]
+    point = dynamics.join(dynamics.inward(x[None], y[None]))[0] if start is None else start
+    if flow.stateful and start is None:
+        point = _with_readout(dynamics, point, given)
+    residual = np.linalg.norm(dynamics.join(dynamics.rule(dynamics.split(point))))
+    if not np.isfinite(residual):
+        raise InputError(f"{flow.name} is not defined at this state: it is singular there")
+    if (found := refined(dynamics, point)) is not None:
+        reached = dynamics.join(dynamics.whitened(dynamics.split(found)))[0]
+        if np.linalg.norm(reached - given) <= tol.BESIDE * max(float(np.linalg.norm(given)), 1):
+            return found
+    raise InputError(
+        f"(x, y) is not at or beside an equilibrium of {flow.name}: its residual is "
+        f"{residual:.2g}. Use equilibrium(), stability(), or the end state of a run that settled"
+    )
+
+
+def refined(dynamics: Dynamics, point: Point) -> Point | None:
+    """By Newton's method, unless it is an equilibrium already."""
+    core = core_entries(dynamics, point)
+    if core is not None:
+        point = np.bincount(core, point[core], len(point))
+    G, (response,), _ = derivatives(dynamics, point, point[None])
+    if np.linalg.norm(G) <= 16 * tol.EPS * np.linalg.norm(response):
+        return point
+    return newton(dynamics, point, None if core is None else _units(core, len(point)))
+
+
+def core_entries(dynamics: Dynamics, point: Point) -> Indices | None:
+    """For a covariant rule: the entries of the pairs that hold the state, at least p of them.
+
+    None for another rule, or if the state has a part outside all pairs.
+    """
+    if not dynamics.program.covariant or dynamics.chart.speeds is not None:
+        return None
+    (n, m), p = dynamics.problem.A.shape, dynamics.p
+    pairs, W = min(n, m), point.reshape(-1, p)
+    weight = np.linalg.norm(W, axis=1) / (np.linalg.norm(W) or 1)
+    if np.append(weight[pairs:n], weight[n + pairs :]).max(initial=0) > tol.EMPTY_MODE:
+        return None
+    paired = np.hypot(weight[:pairs], weight[n : n + pairs])
+    modes = np.sort(np.argsort(-paired, kind="stable")[: max(p, (paired > tol.EMPTY_MODE).sum())])
+    return np.arange(W.size).reshape(W.shape)[np.concatenate([modes, n + modes])].ravel()
+
+
+def _unmixed(dynamics: Dynamics, point: Point, own: np.ndarray) -> Point:
+    """In a system's own coordinates, Newton's method can drift along a symmetry. Turn it back.
+
+    `own` marks the entries of the whitened (x, y) that belong to the pairs that were sought.
+    """
+    for _ in range(3 * dynamics.flow.stateful):  # each time, the angle left is about squared
+        pair = dynamics.join(dynamics.whitened(dynamics.split(point)))[0]
+        mixed = np.abs(pair[~own]).max(initial=0) > tol.SYMMETRY_ACCURACY * np.abs(pair).max()
+        turned = refined(dynamics, _with_readout(dynamics, point, pair * own)) if mixed else None
+        if turned is None:
+            break
+        point = turned
+    return point
+
+
+def _units(entries: Indices, size: int) -> Directions:
+    directions = np.zeros((len(entries), size))
+    directions[np.arange(len(entries)), entries] = 1
+    return directions
+
+
+def _with_readout(dynamics: Dynamics, point: Point, wanted: Point) -> Point:
+    """A system's state that is closest to rest while its whitened readout is `wanted`."""
+    n, m = dynamics.problem.A.shape
+
+    def whitened(flat: np.ndarray) -> np.ndarray:
+        x, y = np.split(flat.reshape(-1, n + m, dynamics.p), [n], axis=1)
+        return dynamics.join(dynamics.chart.inward(x, y))
+
+    def both(point: Point) -> Derivatives:
+        rule, read = (derivatives(dynamics, point, of=method) for method in ("rule", "readout"))
+        value = np.append(rule.value, whitened(read.value)[0] - wanted)
+        return Derivatives(value, np.hstack([rule.along, whitened(read.along)]))
+
+    found = scipy.optimize.least_squares(
+        lambda point: np.nan_to_num(both(point).value, nan=1e100),
+        point,
+        lambda point: np.nan_to_num(both(point).along.T),
+        method="lm",
+        max_nfev=tol.NEWTON_STEPS * 5,
+    )
+    return found.x

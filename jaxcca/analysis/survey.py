@@ -1,28 +1,31 @@
 """Many starts in one pass: where each ends (`survey`), or where each is on the way."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
+from jaxtyping import PyTree
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..core import checks
 from ..core.checks import InputError
 from ..core.intervals import wilson
 from ..core.names import OPTIMAL, OUTCOMES
-from ..engine.dispatch import in_chunks, layout_for
-from ..flows.coordinates import chart_of
-from ..flows.rules import Flow, check_flow, checked_states
+from ..core.tolerances import LABEL_RESIDUAL, MAX_STEPS, RTOL
+from ..core.types import Stack, States
+from ..engine.dispatch import in_chunks
+from ..flows.dynamics import Dynamics
+from ..flows.flow import Flow, checked_states
 from ..integration.batch import Batch
-from ..integration.clock import Controls, Status
+from ..integration.record import Controls, Status
 from ..integration.trajectory import checked_times
 from ..problems.problem import Problem
-from .settling import Ends, optimum_attracts, settle
+from .attractors import attractor_of
+from .settling import Ends, settle
 
 if TYPE_CHECKING:
     import pandas as pd
-
-RTOL = 1e-5
-MAX_STEPS = 20_000
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,13 +42,23 @@ class Runs:
     end_time: np.ndarray  # of the last state; for a run that diverged, its escape time
     steps: np.ndarray
     evaluations: np.ndarray  # of the vector field
+    own_state: dataclasses.InitVar[PyTree] = None
+
+    def __post_init__(self, own_state: PyTree) -> None:
+        object.__setattr__(self, "_own_state", own_state)
+
+    @property
+    def state(self) -> PyTree:
+        """The last states of a system, with the starts first in each leaf; otherwise (x, y)."""
+        own = vars(self).get("_own_state")
+        return (self.x, self.y) if own is None else own
 
     def __len__(self) -> int:
         return len(self.outcome)
 
     @property
     def optimal(self) -> np.ndarray:
-        """Whether each run found the leading subspace: canonical, flipped or subspace."""
+        """Whether each run found the leading subspace, in any order, signs or mixture."""
         return np.isin(self.outcome, OPTIMAL)
 
     def counts(self) -> dict[str, int]:
@@ -87,9 +100,10 @@ class Snapshots:
     y: np.ndarray
     residual: np.ndarray
     stopped: np.ndarray  # for each start: "", "diverged", "singular" or "unsettled"
+    state: PyTree  # a system's own, and otherwise (x, y)
 
 
-def finite_median(values: Any) -> float:
+def finite_median(values: ArrayLike) -> float:
     finite = np.asarray(values)[np.isfinite(values)]
     return float(np.median(finite)) if len(finite) else np.nan
 
@@ -97,14 +111,14 @@ def finite_median(values: Any) -> float:
 def survey(
     flow: Flow,
     problem: Problem,
-    x0: Any,
-    y0: Any,
+    x0: ArrayLike,
+    y0: ArrayLike,
     tol: float = 1e-6,
     *,
     rtol: float = RTOL,
     t_max: float = np.inf,
     max_steps: int = MAX_STEPS,
-    dtype: Any = "float64",
+    dtype: DTypeLike = "float64",
     progress: bool = True,
 ) -> Runs:
     """Integrate each start to its limit, and label it.
@@ -112,30 +126,35 @@ def survey(
     `tol` is the residual that defines the settle time, and `rtol` the solver's relative
     error per step. `t_max` and `max_steps` are each start's budget. With `dtype="float32"`,
     single precision carries runs down to a residual of 1e-4, and float64 does the rest.
+    For a map, times and steps count iterations.
     """
-    x0, y0 = _checked_starts(flow, problem, x0, y0)
+    dynamics, starts = _prepared(flow, problem, x0, y0)
     if checks.positive(tol, "tol") < 1e-13:
         raise InputError(f"tol must be at least 1e-13, or rounding hides it; got {tol}")
     t_max = t_max if t_max == np.inf else checks.positive(t_max, "t_max")
-    controls = _controls(tol, min(tol, 1e-3), rtol, max_steps)._replace(t_max=t_max)
+    t_max = np.floor(t_max) if flow.discrete else t_max
+    controls = _controls(tol, min(tol, LABEL_RESIDUAL), rtol, max_steps)._replace(t_max=t_max)
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     float32 = checks.one_of(dtype, "dtype", ("float64", "float32")) == "float32"
-    optimum_attracts(flow, problem, x0.shape[2])  # once, before the workers each need it
+    attractor = attractor_of(dynamics)
+    arrival = attractor.arrival if attractor else None
 
-    def work(x: np.ndarray, y: np.ndarray) -> Ends:
-        return settle(flow, problem, x, y, controls, float32)
+    def work(x: Stack, y: Stack) -> tuple[Ends, States]:
+        ends = settle(dynamics, dynamics.start(x, y), controls, arrival, float32)
+        return ends if flow.stateful else ends._replace(states=()), dynamics.outward(ends.states)
 
     label = f"{flow.name}, {flow.metric}" if progress else None
-    code, *rest = in_chunks(work, (x0, y0), layout_for(x0[0].size + y0[0].size), label)
-    return Runs(flow, np.array(OUTCOMES)[code], *rest)
+    (code, states, *rest), (x, y) = in_chunks(work, starts, dynamics.layout, label)
+    state = dynamics.program.tree(states) if states else None
+    return Runs(flow, np.array(OUTCOMES)[code], x, y, *rest, own_state=state)  # type: ignore[misc]
 
 
 def snapshots(
     flow: Flow,
     problem: Problem,
-    x0: Any,
-    y0: Any,
-    ts: Any,
+    x0: ArrayLike,
+    y0: ArrayLike,
+    ts: ArrayLike,
     *,
     rtol: float = RTOL,
     max_steps: int = MAX_STEPS,
@@ -145,30 +164,50 @@ def snapshots(
     The runs start at `ts[0]`. One that diverges, meets a singularity or uses up its steps
     is NaN from then on, and `stopped` says which.
     """
-    x0, y0 = _checked_starts(flow, problem, x0, y0)
-    ts = checked_times(ts)
-    checks.fits_in_memory(len(ts) * (x0.nbytes + y0.nbytes), "that many snapshots", "take fewer")
-    controls = _controls(1.0, -1.0, rtol, max_steps)._replace(max_steps=max_steps + len(ts))
-    chart = chart_of(flow, problem)
+    dynamics, starts = _prepared(flow, problem, x0, y0)
+    times = checked_times(ts, flow.discrete)
+    return follow(dynamics, dynamics.start(*starts), times, rtol=rtol, max_steps=max_steps)
 
-    def work(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
-        batch = Batch(flow, chart, x, y)
-        xs, ys = (np.full((len(x), len(ts), *a.shape[1:]), np.nan) for a in (x, y))
-        residuals, alive = np.full((len(x), len(ts)), np.nan), np.arange(len(x))
+
+def follow(
+    dynamics: Dynamics,
+    starts: States,
+    ts: np.ndarray,
+    *,
+    rtol: float = RTOL,
+    max_steps: int = MAX_STEPS,
+) -> Snapshots:
+    """`snapshots`, from states in the engine's coordinates."""
+    size = len(ts) * sum(a.nbytes for a in starts) * (1 + dynamics.flow.stateful)
+    checks.fits_in_memory(size, "that many snapshots", "take fewer")
+    # Landing on each of the times may take a step more.
+    budget = checks.whole_number(max_steps, "max_steps") + len(ts) * (not dynamics.flow.discrete)
+    controls = _controls(1.0, -1.0, rtol, budget)
+
+    def work(*states: Stack) -> PyTree:
+        batch = Batch(dynamics, tuple(a.copy() for a in states))
+        record, alive = batch.record, np.arange(len(batch.table))
+        shapes: list[tuple[int, ...]] = [(rows, dynamics.p) for rows in dynamics.problem.A.shape]
+        shapes += dynamics.program.shapes * dynamics.flow.stateful
+        residuals, *paths = (np.full((len(alive), len(ts), *a), np.nan) for a in [(), *shapes])
         for k, t in enumerate(ts - ts[0]):
-            batch.clock.status[alive] = Status.RUNNING
+            record.status[alive] = Status.RUNNING
             while len(rows := batch.running()):
                 batch.round(rows, controls._replace(t_max=t))
-            alive = alive[(batch.clock.t[alive] >= t) & (batch.clock.status[alive] == Status.SPENT)]
-            xs[alive, k], ys[alive, k] = chart.outward(batch.x[alive], batch.y[alive])
-            residuals[alive, k] = batch.clock.residual[alive]
+            alive = alive[(record.t[alive] >= t) & (record.status[alive] == Status.SPENT)]
+            if not len(alive):
+                break
+            residuals[alive, k], now = record.residual[alive], batch.take(alive)
+            for path, part in zip(paths, (*dynamics.outward(now), *now), strict=False):
+                path[alive, k] = part
+            alive = alive[(record.steps[alive] < budget) | (k == len(ts) - 1)]
+        record.status[alive] = Status.RUNNING
         reasons = np.array(["", "", "diverged", "singular", "unsettled"])
-        batch.clock.status[alive] = Status.RUNNING
-        return xs, ys, residuals, reasons[batch.clock.status.astype(int)]
+        return (residuals, *paths), reasons[record.status.astype(int)]
 
-    *histories, stopped = in_chunks(work, (x0, y0), layout_for(x0[0].size + y0[0].size))
-    xs, ys, residuals = (history.swapaxes(0, 1) for history in histories)
-    return Snapshots(ts, xs, ys, residuals, stopped)
+    histories, stopped = in_chunks(work, starts, dynamics.layout)
+    residuals, x, y, *own = jax.tree.map(lambda history: history.swapaxes(0, 1), histories)
+    return Snapshots(ts, x, y, residuals, stopped, dynamics.program.tree(own or (x, y)))
 
 
 def _controls(tol: float, pause: float, rtol: float, max_steps: int) -> Controls:
@@ -177,13 +216,13 @@ def _controls(tol: float, pause: float, rtol: float, max_steps: int) -> Controls
     return Controls(tol, pause, rtol, np.inf, checks.whole_number(max_steps, "max_steps"), 0)
 
 
-def _checked_starts(
-    flow: Flow, problem: Problem, x0: Any, y0: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    check_flow(flow)
-    x0, y0 = checked_states(problem, x0, y0)
-    if not isinstance(x0, np.ndarray) or not isinstance(y0, np.ndarray):
+def _prepared(
+    flow: Flow, problem: Problem, x0: ArrayLike, y0: ArrayLike
+) -> tuple[Dynamics, tuple[Stack, Stack]]:
+    x, y = checked_states(problem, x0, y0)
+    if not isinstance(x, np.ndarray) or not isinstance(y, np.ndarray):
         raise InputError("an ensemble cannot run under jit, vmap or grad; `integrate` can")
-    if x0.ndim > 3 or x0.size == 0:
-        raise InputError(f"x0 must have shape (count, n, p) with count ≥ 1; got {x0.shape}")
-    return x0.reshape(-1, *x0.shape[-2:]), y0.reshape(-1, *y0.shape[-2:])
+    if x.ndim > 3 or x.size == 0:
+        raise InputError(f"x0 must have shape (count, n, p) with count ≥ 1; got {x.shape}")
+    starts = x.reshape(-1, *x.shape[-2:]), y.reshape(-1, *y.shape[-2:])
+    return Dynamics(flow, problem, x.shape[-1]), starts

@@ -2,113 +2,166 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pandas as pd
 
+from ..analysis.linearization import Linearization
+from ..analysis.stability import at_solution, disagreement
 from ..analysis.survey import finite_median, survey
-from ..core.checks import InputError
-from ..core.intervals import wilson
-from ..core.names import OPTIMAL, OUTCOMES
+from ..core.checks import InputError, one_of
+from ..core.intervals import clustered_wilson
+from ..core.names import OUTCOMES
 from ..flows.catalogue import PAPER_FLOWS
-from ..flows.measures import in_omega1
-from ..flows.rules import Flow, check_flow
-from .experiments import Check, P, Result, Setting, random_starts, run_check
+from ..flows.dynamics import Dynamics
+from ..flows.flow import Flow
+from ..flows.measures import in_omega1, limit_of
+from .counterexample import Counterexample
+from .experiments import Check, Result, run_check
 from .reproduce import run_jobs
-from .search import GOALS
-from .tables import at_optimum, census
+from .search import GOALS, MAX_SIZE
+from .setting import Setting, random_starts, solutions
+from .tables import census
 
+# Every rule claims that its solution attracts, and that runs from Ω₁ settle there.
+_ALWAYS = ("equilibria", "outcomes", "rates", "unstable", "escape", "wrong-limit")
+# The check of each promise that a rule may make besides.
+_PROMISED = {"lyapunov": "lyapunov", "invariant": "exit"}
+CHECKS = (*_ALWAYS, *_PROMISED.values())
 _COMPARED = ("eq3", "eq11", "eq14", "eq16", "eq19", "eq20", "eq24")
+_REGIONS = {"inside Ω₁": "omega1", "outside Ω₁": "anywhere"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Audit:
+    """A table whose check was not chosen is None."""
+
     flow: Flow
     setting: Setting
-    equilibria: pd.DataFrame
-    shares: pd.DataFrame  # by region and outcome
-    rates: pd.DataFrame  # the rule first, then built-in flows in the same metric
+    solution: Linearization | None  # `stability` on the typical problem, if it has a solution
+    equilibria: pd.DataFrame | None
+    shares: pd.DataFrame | None  # by region and outcome
+    rates: pd.DataFrame | None  # the rule first, then built-in flows in the same metric
     checks: list[Result]
 
     @property
-    def finds(self) -> str:
-        """What most runs from inside Ω₁ find: "ordered pairs", "subspace" or "neither"."""
+    def verdict(self) -> str:
+        return self.solution.verdict if self.solution else "no equilibrium"
+
+    @property
+    def finds(self) -> str | None:
+        """What most runs from Ω₁ find.
+
+        That is "ordered pairs", "reordered pairs", "subspace" or "neither".
+        """
+        if self.shares is None:
+            return None
         inside = self.shares[self.shares["region"] == "inside Ω₁"].set_index("outcome")["share"]
-        if inside[list(OPTIMAL)].sum() <= 0.5:
-            return "neither"
-        return (
-            "subspace"
-            if inside["subspace"] > inside["canonical"] + inside["flipped"]
-            else "ordered pairs"
-        )
+        found = {
+            "ordered pairs": inside["canonical"] + inside["flipped"],
+            "reordered pairs": inside["reordered"],
+            "subspace": inside["subspace"],
+        }
+        return max(found, key=found.__getitem__) if sum(found.values()) > 0.5 else "neither"
+
+    @property
+    def disagreement(self) -> str:
+        """How the verdict and the runs on the same problem contradict each other, if they do."""
+        if self.rates is None:
+            return ""
+        return disagreement(self.verdict, *self.rates[["optimal", "starts"]].iloc[0])
 
     @property
     def max_step(self) -> float:
-        """The largest Euler step that keeps the optimum of the standard problem stable."""
-        return float(self.rates["largest Euler step"].iloc[0])
+        """The largest Euler step that keeps the solution of the typical problem stable."""
+        return self.solution.max_step if self.solution else np.nan
 
     @property
-    def counterexamples(self) -> dict[str, Any]:
+    def counterexamples(self) -> dict[str, Counterexample]:
         return {r.check.kind: r.counterexample for r in reversed(self.checks) if r.counterexample}
 
     def __repr__(self) -> str:
+        finds = f"; finds {self.finds}" if self.finds else ""
         return (
-            f"Audit({self.flow!r}: finds {self.finds}; counterexamples: "
-            f"{list(self.counterexamples)})"
+            f"Audit({self.flow!r}: {self.verdict}{finds}; "
+            f"counterexamples: {list(self.counterexamples)})"
         )
 
 
-def audit(flow: Flow, setting: Setting) -> Audit:
-    check_flow(flow)
-    setting = dataclasses.replace(setting, flows={flow.name: flow})
+def audit(flow: Flow, setting: Setting, checks: Iterable[str] | None = None) -> Audit:
+    """By default the rule gets the checks of what it claims."""
+    setting, p = dataclasses.replace(setting, flows={flow.name: flow}), setting.p
+    chosen = _chosen(flow, p, checks)
     problem = setting.typical_problem
-    flow(problem, *setting.draw(problem, 0))  # a broken rule fails here, in plain words
-    goals = [goal for goal in GOALS if goal != "lyapunov" or flow.limit_scale(P)]
-    checks = [Check(flow.name, goal, source=None) for goal in goals]
-    checks += [Check(flow.name, goal) for goal in goals if goal != "unstable"]
-    jobs = [
-        functools.partial(census, flow, problem, P, seed=setting.seed),
-        functools.partial(_shares, flow, setting),
-        functools.partial(_rates, flow, setting),
-        *(functools.partial(run_check, check, flow.metric, setting) for check in checks),
+    solution = at_solution(Dynamics(flow, problem, p))  # a broken rule fails here, in plain words
+    tables: dict[str, Callable[[], pd.DataFrame]] = {
+        "equilibria": functools.partial(census, flow, problem, p, seed=setting.seed),
+        "outcomes": functools.partial(_shares, flow, setting),
+        "rates": functools.partial(_rates, flow, setting),
+    }
+    kinds = [kind for kind in chosen if kind not in tables]
+    # The search varies the problem, and so says nothing of the user's own.
+    searches = setting.problem is None and sum(problem.A.shape) * p <= MAX_SIZE
+    tests = [Check(flow.name, kind, None) for kind in kinds if kind in GOALS and searches]
+    tests += [
+        Check(flow.name, kind, solutions if kind == "unstable" else random_starts) for kind in kinds
     ]
-    table, shares, rates, *results = run_jobs(jobs)
-    return Audit(flow, setting, table, shares, rates, results)
+    jobs = [job if name in chosen else lambda: None for name, job in tables.items()]
+    equilibria, shares, rates, *results = run_jobs(
+        [*jobs, *(functools.partial(run_check, t, flow.metric, setting) for t in tests)]
+    )
+    return Audit(flow, setting, solution, equilibria, shares, rates, results)
+
+
+def _chosen(flow: Flow, p: int, checks: Iterable[str] | None) -> list[str]:
+    if checks is None:
+        return [*_ALWAYS, *(_PROMISED[promise] for promise in flow.promises(p))]
+    names = [checks] if isinstance(checks, str) else checks
+    chosen = list(dict.fromkeys(one_of(name, "each check", CHECKS) for name in names))
+    if not chosen:
+        raise InputError(f"choose at least one check, of {', '.join(CHECKS)}")
+    if "lyapunov" in chosen:
+        limit_of(flow, p)
+    return chosen
 
 
 def _shares(flow: Flow, setting: Setting) -> pd.DataFrame:
     rows = []
-    for label, region in (("inside Ω₁", "omega1"), ("outside Ω₁", "anywhere")):
-        outcomes = []
+    for label, region in _REGIONS.items():
+        found = []
         for problem, x, y in random_starts(setting, flow, region):
-            keep = in_omega1(problem, x, y) == (region == "omega1")
-            outcomes += survey(flow, problem, x[keep], y[keep], progress=False).outcome.tolist()
-        for name in OUTCOMES:
-            count = outcomes.count(name)
-            rows.append([label, name, count, count / len(outcomes), *wilson(count, len(outcomes))])
+            if (keep := in_omega1(problem, x, y) == (region == "omega1")).any():
+                found.append(survey(flow, problem, x[keep], y[keep], progress=False).counts())
+        table = pd.DataFrame(found, columns=list(OUTCOMES))
+        totals = table.sum(axis=1).to_numpy()
+        for name in OUTCOMES if found else ():
+            counts = table[name].to_numpy()
+            low, high = clustered_wilson(counts, totals)
+            rows.append([label, name, counts.sum(), counts.sum() / totals.sum(), low, high])
     return pd.DataFrame(rows, columns=["region", "outcome", "count", "share", "low", "high"])
 
 
 def _rates(flow: Flow, setting: Setting) -> pd.DataFrame:
     problem, rows = setting.typical_problem, []
-    for rule in dict.fromkeys(
-        [flow, *(PAPER_FLOWS[name].with_metric(flow.metric) for name in _COMPARED)]
-    ):
-        runs = survey(rule, problem, *setting.draw(problem, 0), progress=False)
-        try:
-            found = at_optimum(rule, problem)
-            rate, step = found.rate, found.max_step
-        except InputError:
-            rate = step = np.nan
-        medians = (finite_median(a[runs.optimal]) for a in (runs.rate, runs.time))
-        rows.append([rule.name, rate, *medians, step, rate * step])
-    columns = [
-        "flow",
-        "predicted rate",
-        "measured rate",
-        "settle time",
-        "largest Euler step",
-        "rate × step",
-    ]
-    return pd.DataFrame(rows, columns=columns)
+    starts = setting.draw_for_pace(problem, 0)
+    for rule in [
+        flow,
+        *(PAPER_FLOWS[k].with_metric(flow.metric) for k in _COMPARED if k != flow.name),
+    ]:
+        runs = survey(rule, problem, *starts, progress=False)
+        found = at_solution(Dynamics(rule, problem, setting.p))
+        rate, step = (found.rate, found.max_step) if found else (np.nan, np.nan)
+        rows.append(
+            {
+                "flow": rule.name,
+                "predicted rate": rate,
+                "measured rate": finite_median(runs.rate[runs.optimal]),
+                "settle time": finite_median(runs.time[runs.optimal]),
+                "largest Euler step": step,
+                "rate × step": rate * step,
+                "optimal": int(runs.optimal.sum()),
+                "starts": len(runs),
+            }
+        )
+    return pd.DataFrame(rows)

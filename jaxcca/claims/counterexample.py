@@ -3,14 +3,13 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..core.checks import InputError, one_of, real_array
 from ..flows.catalogue import FLOWS
+from ..flows.flow import Flow
 from ..flows.lookup import find_flow
-from ..flows.rules import Flow
 from ..problems.problem import Problem
 from ..tables.writing import write_atomically
 from .properties import KINDS, Cases, Finding
@@ -68,6 +67,8 @@ class Counterexample:
         record = {"format": FORMAT_VERSION, "kind": cases.kind, "evidence": self.evidence}
         if cases.flow is not None:
             record |= {"flow": cases.flow.name, "metric": cases.flow.metric}
+            if values := cases.flow.parameters:
+                record["parameters"] = {k: np.asarray(v).tolist() for k, v in values.items()}
             record |= {name: getattr(cases.problem, name).tolist() for name in "ABC"}
         options = {k: v.name if isinstance(v, Flow) else v for k, v in cases.options.items()}
         record |= {"x": cases.x.tolist(), "y": cases.y.tolist(), "options": options}
@@ -92,8 +93,9 @@ def replay(path: str | Path, flow: Flow | str | None = None) -> tuple[bool, str]
         if "flow" in record:
             if flow is None and record["flow"] not in FLOWS:
                 raise InputError(f"it is about the rule {record['flow']!r}; give that with --flow")
-            chosen = flow or record["flow"]
-            rule = chosen if isinstance(chosen, Flow) else find_flow(chosen, Path.cwd())[0]
+            chosen, values = flow or record["flow"], dict(record.get("parameters", {}))
+            rule = chosen if isinstance(chosen, Flow) else find_flow(chosen, Path.cwd(), values)[0]
+            rule = rule.with_parameters(**values)
             flow, problem = rule.with_metric(record["metric"]), Problem(*(record[k] for k in "ABC"))
         if "other" in options:
             options["other"] = FLOWS[options["other"]].with_metric(record["metric"])
@@ -109,7 +111,7 @@ def _rounded(cases: Cases, digits: int) -> Cases:
     if cases.problem is None or cases.kind == "unstable":
         return cases
 
-    def short(matrix: Any) -> np.ndarray:
+    def short(matrix: np.ndarray) -> np.ndarray:
         return (
             np.round(matrix, digits - 1 - int(np.floor(np.log10(np.abs(matrix).max() or 1)))) + 0.0
         )

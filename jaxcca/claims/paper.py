@@ -2,19 +2,11 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from .experiments import (
-    Check,
-    Claim,
-    Setting,
-    origins,
-    positive_equilibria,
-    random_starts,
-    standard_starts,
-)
+from .experiments import Check, Claim
+from .setting import Setting, Trials, origins, positive_equilibria, random_starts, standard_starts
 
 _ADMISSIBLE = ("eq4a", "eq4b", "eq10", "eq11", "eq14", "eq16")
 
@@ -23,7 +15,7 @@ def _tried_and_searched(flow: str, kind: str) -> list[Check]:
     return [Check(flow, kind), Check(flow, kind, source=None)]
 
 
-def _limit(flow: str, shape: str, **options: Any) -> Check:
+def _limit(flow: str, shape: str, **options: float) -> Check:
     return Check(flow, "limit", options={"shape": shape, **options})
 
 
@@ -31,14 +23,14 @@ def _pace(flow: str, other: str, **bound: float) -> Check:
     return Check(flow, "pace", standard_starts, {"other": other, **bound})
 
 
-def _diagonal_pairs(setting: Setting, _: None) -> Iterator[tuple[Any, ...]]:
+def _diagonal_pairs(setting: Setting, _: None) -> Iterator[Trials]:
     random = np.random.default_rng([setting.seed, 8])
     for size in range(2, 6):
         D1, D2 = random.standard_normal((2, setting.problems * setting.starts // 4, size, 1))
         yield None, D1 * np.eye(size), D2 * np.eye(size)
 
 
-def _definite_parts(setting: Setting, _: None) -> Iterator[tuple[Any, ...]]:
+def _definite_parts(setting: Setting, _: None) -> Iterator[Trials]:
     random = np.random.default_rng([setting.seed, 9])
     for size in range(2, 6):
         root = random.standard_normal((setting.problems * setting.starts // 4, size, size + 1))

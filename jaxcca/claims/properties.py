@@ -12,18 +12,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..analysis.linearization import linearize
-from ..analysis.survey import MAX_STEPS, RTOL, Runs, snapshots, survey
+from ..analysis.equilibria import beside
+from ..analysis.linearization import linearize_at
+from ..analysis.survey import Runs, Snapshots, follow, snapshots, survey
 from ..core.names import SETTLED
 from ..core.precision import float64
+from ..core.tolerances import MAX_STEPS, RTOL
 from ..engine.batching import vmap
+from ..flows.dynamics import Dynamics
+from ..flows.flow import Flow, at_states, motion, precondition
 from ..flows.measures import in_omega1, lyapunov, lyapunov_derivative, omega1_margin
-from ..flows.rules import Flow, precondition
-from ..problems.problem import Problem, solve
+from ..problems.problem import solve
 
 TIGHT_RTOL = 1e-11
 # A limit is taken at a residual of 1e-8, and may then differ from a claimed one by this.
 _LIMIT_TOL, _LIMIT_SLACK = 1e-8, 1e-4
+# An equilibrium gets this relative push, and is followed for so many of its time constants.
+_PUSH, _TIME_CONSTANTS = 1e-7, 14
+Solver = dict[str, Any]  # options of `survey`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +57,20 @@ class Finding(NamedTuple):
 
 
 class Kind(NamedTuple):
-    test: Callable[[Cases, dict[str, Any]], Finding]
+    test: Callable[[Cases, Solver], Finding]
     quantity: str  # the label of Finding.value
     limit: float | None = None  # the value at which a case begins to fail
     worse: int = 1  # the direction in which it then gets worse
     jointly: bool = False  # the whole stack is one trial
 
 
-def _survey(cases: Cases, solver: dict[str, Any], flow: Flow | None = None, **options: Any) -> Runs:
+def _survey(cases: Cases, solver: Solver, flow: Flow | None = None, **options: Any) -> Runs:
     return survey(
         flow or cases.flow, cases.problem, cases.x, cases.y, progress=False, **solver, **options
     )
 
 
-def _along(function: Callable[..., Any], paths: Any) -> np.ndarray:
+def _along(function: Callable[..., np.ndarray], paths: Snapshots) -> np.ndarray:
     """A function of the state at each time and start; NaN once the run has stopped."""
     values = function(np.nan_to_num(paths.x), np.nan_to_num(paths.y))
     return np.where(np.isfinite(paths.residual), values, np.nan)
@@ -74,18 +80,26 @@ def _time_scale(cases: Cases) -> float:
     """The time in which the fastest of the starts moves by its own length."""
     speed, size = (
         np.hypot(*(np.linalg.norm(a, axis=(1, 2)) for a in pair))
-        for pair in (cases.flow(cases.problem, cases.x, cases.y), (cases.x, cases.y))
+        for pair in (
+            at_states(motion, cases.flow, cases.problem, cases.x, cases.y),
+            (cases.x, cases.y),
+        )
     )
     return float(np.nanmin(size / (speed + 1e-9 * size)))
 
 
-def _lyapunov(cases: Cases, solver: dict[str, Any]) -> Finding:
+def _times(flow: Flow, ts: np.ndarray) -> np.ndarray:
+    """For a map, the nearest whole numbers, from 0 to at least 1."""
+    return np.union1d(np.floor(ts), [0, 1]) if flow.discrete else ts
+
+
+def _lyapunov(cases: Cases, solver: Solver) -> Finding:
     flow, problem = cases.flow, cases.problem
     V, slope = (f(flow, problem, cases.x, cases.y) for f in (lyapunov, lyapunov_derivative))
     inside = in_omega1(problem, cases.x, cases.y)
     fails, curve = inside & (slope > 1e-9 * V), None
     if solver["rtol"] == TIGHT_RTOL:  # see V rise along the trajectory itself
-        ts = np.append(0, _time_scale(cases) * np.geomspace(1e-6, 3, 60))
+        ts = _times(flow, np.append(0, _time_scale(cases) * np.geomspace(1e-6, 3, 60)))
         heights = _along(
             lambda x, y: lyapunov(flow, problem, x, y),
             snapshots(flow, problem, cases.x, cases.y, ts, **solver),
@@ -100,9 +114,10 @@ def _lyapunov(cases: Cases, solver: dict[str, Any]) -> Finding:
     )
 
 
-def _exit(cases: Cases, solver: dict[str, Any]) -> Finding:
+def _exit(cases: Cases, solver: Solver) -> Finding:
     problem, first = cases.problem, 1e-4 * _time_scale(cases)
     ts = np.append(0, np.geomspace(first, max(30, 10 * first), 80 if len(cases.x) == 1 else 30))
+    ts = _times(cases.flow, ts)
     paths = snapshots(cases.flow, problem, cases.x, cases.y, ts, **solver)
     margin = _along(lambda x, y: omega1_margin(problem, x, y), paths)
     inside, outside = margin[0] > 0, margin < -1e-4
@@ -123,18 +138,17 @@ def _exit(cases: Cases, solver: dict[str, Any]) -> Finding:
     )
 
 
-def _ending(
-    failures: tuple[str, ...], *, from_omega1: bool
-) -> Callable[[Cases, dict[str, Any]], Finding]:
-    def test(cases: Cases, solver: dict[str, Any]) -> Finding:
+def _ending(failures: tuple[str, ...], *, from_omega1: bool) -> Callable[[Cases, Solver], Finding]:
+    def test(cases: Cases, solver: Solver) -> Finding:
         runs, curve = _survey(cases, solver), None
         applies = in_omega1(cases.problem, cases.x, cases.y) | (not from_omega1)
         if solver["rtol"] == TIGHT_RTOL and runs.end_time[0] > 0:
             ts = runs.end_time[0] * np.append(
                 np.linspace(0, 0.98, 50), 1 - np.geomspace(1e-2, 1e-4, 9)
             )
+            ts = _times(cases.flow, ts)
             paths = snapshots(cases.flow, cases.problem, cases.x, cases.y, ts, **solver)
-            curve = ts, np.log10(paths.residual), "log₁₀ residual"
+            curve = ts, np.log10(paths.residual + 1e-300), "log₁₀ residual"
 
         def describe(k: int) -> str:
             return (
@@ -153,7 +167,7 @@ def _ending(
     return test
 
 
-def _limit(cases: Cases, solver: dict[str, Any]) -> Finding:
+def _limit(cases: Cases, solver: Solver) -> Finding:
     """`shape` is "symmetric", "diagonal" or "correlations"; `alpha` is the scale, if any."""
     problem, shape, alpha = cases.problem, cases.options["shape"], cases.options.get("alpha")
     runs, p = _survey(cases, solver, tol=_LIMIT_TOL), cases.x.shape[2]
@@ -192,59 +206,53 @@ def _limit(cases: Cases, solver: dict[str, Any]) -> Finding:
     )
 
 
-def pushed_off(
-    flow: Flow, problem: Problem, x: np.ndarray, y: np.ndarray, rate: float, **solver: Any
-) -> Any:
-    """Follow equilibria, pushed by 1e-7, for long enough to see growth or decay at `rate`."""
-    random, sides = np.random.default_rng(0), (problem.basis.x, problem.basis.y)
-    x, y = (
-        a + 1e-7 * side.unwhiten @ random.standard_normal(a.shape)
-        for a, side in zip((x, y), sides, strict=True)
-    )
-    return snapshots(flow, problem, x, y, np.linspace(0, 14 / abs(rate), 29), **solver)
+def pushed_off(dynamics: Dynamics, points: np.ndarray, rate: float, **solver: Any) -> Snapshots:
+    """Follow equilibria, after a push, for long enough to see growth or decay at `rate`."""
+    sizes = np.linalg.norm(points, axis=1, keepdims=True)
+    noise = np.random.default_rng(0).standard_normal(points.shape) / np.sqrt(dynamics.size)
+    starts = dynamics.split(points + _PUSH * np.where(sizes > 0, sizes, 1) * noise)
+    span = max(_TIME_CONSTANTS / abs(rate), _TIME_CONSTANTS * dynamics.flow.discrete)
+    return follow(dynamics, starts, _times(dynamics.flow, np.linspace(0, span, 29)), **solver)
 
 
-def moved_away(paths: Any) -> np.ndarray:
+def moved_away(paths: Snapshots) -> np.ndarray:
     """The residual grew a hundredfold, which no passing transient explains."""
     return (paths.residual > 100 * paths.residual[0]).any(axis=0) | np.isin(
         paths.stopped, ("diverged", "singular")
     )
 
 
-def _stability(failing: str) -> Callable[[Cases, dict[str, Any]], Finding]:
-    def test(cases: Cases, solver: dict[str, Any]) -> Finding:
-        found = [
-            linearize(cases.flow, cases.problem, *state)
-            for state in zip(cases.x, cases.y, strict=True)
-        ]
+def _stability(failing: str) -> Callable[[Cases, Solver], Finding]:
+    def test(cases: Cases, solver: Solver) -> Finding:
+        dynamics = Dynamics(cases.flow, cases.problem, cases.x.shape[2])
+        points = [beside(dynamics.canonical, *pair) for pair in zip(cases.x, cases.y, strict=True)]
+        found = [linearize_at(dynamics, point) for point in points]
         growth, curve = -np.array([each.rate for each in found]), None
         fails = np.array([each.verdict == "unstable" for each in found]) == (failing == "unstable")
         if solver["rtol"] == TIGHT_RTOL:
-            paths = pushed_off(
-                cases.flow, cases.problem, cases.x, cases.y, max(abs(growth[0]), 1e-6), **solver
-            )
+            starts = np.array(list(map(dynamics.from_canonical, points)))
+            paths = pushed_off(dynamics, starts, max(abs(growth[0]), 1e-6), **solver)
             fails &= moved_away(paths) == (failing == "unstable")
             curve = paths.t, np.log10(paths.residual + 1e-300), "log₁₀ residual after a push"
 
         def describe(k: int) -> str:
-            return (
-                f"the equilibrium is {found[k].verdict}: the largest real part is {growth[k]:.4g}"
-            )
+            what = "log modulus" if cases.flow.discrete else "real part"
+            return f"the equilibrium is {found[k].verdict}: the largest {what} is {growth[k]:.4g}"
 
         return Finding(np.ones(len(found), dtype=bool), fails, growth, describe, curve)
 
     return test
 
 
-def _not_gradient(cases: Cases, _: dict[str, Any]) -> Finding:
+def _not_gradient(cases: Cases, _: Solver) -> Finding:
     """F = weight·tr log S − ½ tr xᵀBx − ½ tr yᵀCy."""
     flow, problem, weight = cases.flow, cases.problem, cases.options["weight"]
 
-    def F(x: Any, y: Any) -> Any:
+    def F(x: jax.Array, y: jax.Array) -> jax.Array:
         quadratic = jnp.trace(x.T @ problem.B @ x + y.T @ problem.C @ y)
         return weight * jnp.linalg.slogdet(x.T @ problem.A @ y)[1] - quadratic / 2
 
-    def gradient(x: Any, y: Any) -> Any:
+    def gradient(x: jax.Array, y: jax.Array) -> jax.Array:
         G = jax.grad(F, (0, 1))(x, y)
         return jnp.vstack(G if flow.metric == "euclidean" else precondition(problem, *G))
 
@@ -259,7 +267,7 @@ def _not_gradient(cases: Cases, _: dict[str, Any]) -> Finding:
     return Finding(np.isfinite(gap), gap > 1e-6, np.log10(gap + 1e-17), describe)
 
 
-def _pace(cases: Cases, solver: dict[str, Any]) -> Finding:
+def _pace(cases: Cases, solver: Solver) -> Finding:
     """The median settle time over that of the flow `other` should be `above` or `below` a bound."""
     other = cases.options["other"]
     solver = solver | {"max_steps": 4000}  # a median does not need the few runs that wander
@@ -277,7 +285,7 @@ def _pace(cases: Cases, solver: dict[str, Any]) -> Finding:
     return Finding(~np.isnan(ratio), fails, ratio, lambda _: text)
 
 
-def _sylvester(cases: Cases, _: dict[str, Any]) -> Finding:
+def _sylvester(cases: Cases, _: Solver) -> Finding:
     """Theorem 8: with D₁ in x and D₂ in y, the most that a solution has off its diagonal."""
     eye = np.eye(cases.x.shape[1])
     operators = np.array(
@@ -289,7 +297,7 @@ def _sylvester(cases: Cases, _: dict[str, Any]) -> Finding:
     )
 
 
-def _square(cases: Cases, _: dict[str, Any]) -> Finding:
+def _square(cases: Cases, _: Solver) -> Finding:
     """Theorem 9: with A's symmetric part in x, the most skew part that allows A² = (Aᵀ)²."""
     size = cases.x.shape[1]
     units = np.eye(size**2).reshape(-1, size, size)[np.triu(np.ones((size, size)), 1).ravel() > 0]
@@ -316,6 +324,9 @@ KINDS = {
     "exit": Kind(_exit, "least margin of Ω₁ along the run", 0, worse=-1),
     "escape": Kind(
         _ending(("diverged", "singular", "unsettled"), from_omega1=True), "log₁₀ time to the end"
+    ),
+    "wrong-limit": Kind(
+        _ending(("saddle", "spurious", "collapsed"), from_omega1=True), "log₁₀ time to the end"
     ),
     "unbounded": Kind(_ending(("diverged",), from_omega1=False), "log₁₀ time to the end"),
     "limit": Kind(_limit, "log₁₀ distance from the claimed limit", -4),

@@ -13,8 +13,10 @@ from ..core.names import METRICS
 from ..core.progress import progress_bar
 from ..engine.dispatch import in_parallel
 from ..flows.catalogue import PAPER_FLOWS
-from .experiments import P, Setting, Verdict, run_check
+from ..flows.flow import Flow
+from .experiments import Verdict, run_check
 from .paper import CLAIMS
+from .setting import Setting
 from .tables import census, equilibrium_summary, rank_study, rate_study
 
 MEASURED = list(PAPER_FLOWS)
@@ -50,8 +52,8 @@ def reproduce(setting: Setting, only: Sequence[str] = ()) -> Reproduction:
         setting.flows[name].with_metric(metric) for name in measured for metric in METRICS[::-1]
     ]
 
-    def measure(flow: Any) -> list[list[dict[str, Any]]]:
-        table = census(flow, setting.typical_problem, P, seed=setting.seed)
+    def measure(flow: Flow) -> list[list[dict[str, Any]]]:
+        table = census(flow, setting.typical_problem, setting.p, seed=setting.seed)
         keys = {"flow": flow.name, "metric": flow.metric}
         studies = [equilibrium_summary(table)], rate_study(flow, setting), rank_study(flow, setting)
         return [[keys | row for row in rows] for rows in studies]

@@ -4,39 +4,44 @@ Each objective is a cosine or a damping ratio, so it cannot be raised by mere sc
 Whatever scores above zero is then confirmed by integration at tight tolerances.
 """
 
-import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jaxtyping import Array, PyTree
 
-from ..analysis.equilibria import equilibrium, symmetry_generators
+from ..analysis.stability import at_solution
 from ..core import checks
 from ..core.checks import InputError
 from ..core.precision import float64
+from ..core.types import State, States
 from ..engine.batching import vmap
-from ..flows.measures import lyapunov
-from ..flows.rules import Flow, State, check_flow
+from ..engine.operators import Dense, multiply_each
+from ..flows.dynamics import Dynamics
+from ..flows.field import Field
+from ..flows.flow import Flow, Template, at_states, check_flow, motion
+from ..flows.jacobians import flattened, jacobian
+from ..flows.measures import limit_of, lyapunov_function
+from ..flows.program import program_of
 from ..problems.problem import Problem, planted
 from .counterexample import Counterexample
 from .properties import Cases
 
 GOALS = ("lyapunov", "exit", "escape", "unstable")
-RESTARTS, STEPS = 48, 250
+SHAPE, RESTARTS, STEPS = (3, 3, 2), 48, 250
+MAX_SIZE = 400
 _CANDIDATES = 8
-_MAX_SIZE = 400
+_NEWTON_STEPS = 20
 
-Parameters = dict[str, Array]
+Variables = dict[str, Array]
 
 
 def find_counterexample(
     flow: Flow,
     goal: str,
-    shape: tuple[int, int, int] = (3, 3, 2),
+    shape: tuple[int, int, int] = SHAPE,
     *,
     condition: float = 1000.0,
     restarts: int = RESTARTS,
@@ -53,12 +58,11 @@ def find_counterexample(
     checks.one_of(goal, "goal", GOALS)
     n, m = checks.whole_number(shape[0], "n"), checks.whole_number(shape[1], "m")
     p = checks.pair_count(shape[2], n, m)
-    if (n + m) * p > _MAX_SIZE:
-        raise InputError(f"the search takes shapes with (n + m)·p up to {_MAX_SIZE}; got {shape}")
+    if (n + m) * p > MAX_SIZE:
+        raise InputError(f"the search takes shapes with (n + m)·p up to {MAX_SIZE}; got {shape}")
     if not 1 <= checks.positive(condition, "condition") <= 1e8:
         raise InputError(f"condition must be from 1 to 1e8; got {condition}")
-    if goal == "lyapunov" and flow.limit_scale(p) is None:
-        raise InputError(f"V needs the α of xᵀBx → αI, and flow {flow.name!r} has none")
+    alpha = limit_of(flow, p) if goal == "lyapunov" else 1.0
     random, count = np.random.default_rng(seed), checks.whole_number(restarts, "restarts")
     sizes = {
         "rho": (min(n, m),),
@@ -69,25 +73,39 @@ def find_counterexample(
         "S": (2, p, p),
     }
     start = {name: random.standard_normal((count, *size)) for name, size in sizes.items()}
-    generators = np.zeros((0, 2, p, p))
+    guess, symmetries, exact = None, 0, False
     if goal == "unstable":
-        generators = symmetry_generators(
-            flow, planted(np.linspace(0.9, 0.2, min(n, m)), n, 3, m=m), p
-        )
-    objective = "exit" if goal == "escape" else goal
+        if (example := _example(flow, n, m, p)) is None:
+            return None
+        guess, symmetries, exact = example
+    objective, steps = "exit" if goal == "escape" else goal, checks.whole_number(steps, "steps")
+    static = flow.compiled.template, flow.metric, objective, symmetries, exact
     with float64():
-        found = _ascend(
-            flow, objective, start, generators, condition, checks.whole_number(steps, "steps")
+        found = flow.compiled.kernels.jit(_ascend, *static)(
+            flow.numbers, start, guess, alpha, condition, steps
         )
         scores, problems, states = jax.tree.map(np.asarray, found)
     for k in np.argsort(-scores)[: _CANDIDATES * (4 if goal == "escape" else 1)]:
         if scores[k] <= 1e-6:
             break
-        problem = Problem(problems.A[k], problems.B[k], problems.C[k])
+        problem = Problem(*(matrices[k] for matrices in problems))
         for cases in _candidates(flow, goal, problem, states[0][k], states[1][k]):
             if cases.judge().fails[0] and (confirmed := Counterexample.confirmed(cases)):
                 return confirmed
     return None
+
+
+def _example(flow: Flow, n: int, m: int, p: int) -> tuple[States, int, bool] | None:
+    """From one problem: the rule's solution in canonical coordinates, and its symmetries' count.
+
+    Last, whether that is the solution of every problem, as a rule with a limit αI claims.
+    """
+    problem = planted(np.linspace(0.9, 0.2, min(n, m)), n, 3, m=m)
+    if (found := at_solution(Dynamics(flow, problem, p).canonical)) is None:
+        return None
+    x, y = problem.canonical_chart.inward(found.x, found.y)
+    exact = flow.limit_scale(p) is not None and program_of(flow, n, m, p).covariant
+    return (x, y), found.symmetries, exact
 
 
 def _candidates(
@@ -95,13 +113,11 @@ def _candidates(
 ) -> Iterator[Cases]:
     states = [(x, y)]
     if goal == "unstable":
-        try:
-            states = [equilibrium(flow, problem, range(x.shape[1]))]
-        except InputError:
-            states = []
+        found = at_solution(Dynamics(flow, problem, x.shape[1]))
+        states = [(found.x, found.y)] if found else []
     elif goal != "lyapunov":
         # Step back from the boundary into Ω₁. A larger start is the likelier to escape.
-        dx, dy = flow(problem, x, y)
+        dx, dy = at_states(motion, flow, problem, x, y)
         reach = np.linalg.norm(np.vstack([x, y])) / np.linalg.norm(np.vstack([dx, dy]))
         states = [
             (scale * (x - back * reach * dx), scale * (y - back * reach * dy))
@@ -111,38 +127,49 @@ def _candidates(
     return (Cases(goal, flow, problem, x[None], y[None]) for x, y in states)
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def _ascend(
-    flow: Flow, goal: str, start: Parameters, generators: Array, condition: Array, steps: Array
-) -> tuple[Array, Problem, State]:
+    template: Template,
+    metric: str,
+    goal: str,
+    symmetries: int,
+    exact: bool,
+    numbers: Sequence[Array],
+    start: Variables,
+    guess: State,
+    alpha: Array,
+    condition: Array,
+    steps: Array,
+) -> tuple[Array, State, State]:
+    """For each restart: its best score, and the A, B, C and the x, y that gave it."""
+    flow = template.flow(metric, numbers)
     optimizer = optax.chain(optax.zero_nans(), optax.clip(10.0), optax.adam(0.05))
 
-    def loss(parameters: Parameters) -> tuple[Array, tuple[Array, Problem, State]]:
-        problem, rho, P, Q = _problem(parameters, condition)
+    def loss(variables: Variables) -> tuple[Array, PyTree]:
+        problem, rho, P, Q = _problem(variables, condition)
         if goal == "unstable":
-            guide, score, state = _instability(flow, problem, P, Q, generators)
+            guide, score, state = _instability(flow, problem, rho, P, Q, guess, symmetries, exact)
         else:
-            guide, state = _misbehaviour(flow, goal, parameters, problem, rho, P, Q)
+            guide, state = _misbehaviour(flow, goal, variables, problem, rho, P, Q, alpha)
             score = guide
-        return -guide, (jnp.nan_to_num(score, nan=-1.0), problem, state)
+        return -guide, (jnp.nan_to_num(score, nan=-1.0), (problem.A, problem.B, problem.C), state)
 
-    def climb(parameters: Parameters) -> Any:
-        def step(_: Array, carry: Any) -> Any:
-            parameters, memory, best = carry
-            gradient, here = jax.grad(loss, has_aux=True)(parameters)
+    def climb(variables: Variables) -> PyTree:
+        def step(_: Array, carry: PyTree) -> PyTree:
+            variables, memory, best = carry
+            gradient, here = jax.grad(loss, has_aux=True)(variables)
             # Keep a clear case, not the extreme one, which tends to be nearly degenerate.
             best = optax.tree.where((here[0] > best[0]) & (best[0] < 0.2), here, best)
             change, memory = optimizer.update(gradient, memory)
-            return optax.apply_updates(parameters, change), memory, best
+            return optax.apply_updates(variables, change), memory, best
 
-        nothing = jax.tree.map(lambda a: -jnp.ones(a.shape), jax.eval_shape(loss, parameters)[1])
-        first = parameters, optimizer.init(parameters), nothing
+        nothing = jax.tree.map(lambda a: -jnp.ones(a.shape), jax.eval_shape(loss, variables)[1])
+        first = variables, optimizer.init(variables), nothing
         return jax.lax.fori_loop(0, steps, step, first)[2]
 
     return vmap(climb)(start)
 
 
-def _problem(parameters: Parameters, condition: Array) -> tuple[Problem, Array, Array, Array]:
+def _problem(variables: Variables, condition: Array) -> tuple[Problem, Array, Array, Array]:
     """A = P·diag(ρ)·Qᵀ, B = PPᵀ and C = QQᵀ, with distinct ρ and bounded condition numbers."""
 
     def root(free: Array) -> Array:
@@ -150,17 +177,24 @@ def _problem(parameters: Parameters, condition: Array) -> tuple[Problem, Array, 
         scales = condition ** (jnp.tanh(jnp.diag(free)) / 4)
         return scales[:, None] * jnp.linalg.solve(eye + skew, eye - skew)
 
-    gaps = 0.01 + jax.nn.softmax(parameters["rho"])
+    gaps = 0.01 + jax.nn.softmax(variables["rho"])
     rho = 0.95 * jnp.cumsum(gaps)[::-1] / gaps.sum()
-    P, Q = root(parameters["P"]), root(parameters["Q"])
+    P, Q = root(variables["P"]), root(variables["Q"])
     return Problem(P[:, : len(rho)] * rho @ Q[:, : len(rho)].T, P @ P.T, Q @ Q.T), rho, P, Q
 
 
 def _misbehaviour(
-    flow: Flow, goal: str, parameters: Parameters, problem: Problem, rho: Array, P: Array, Q: Array
+    flow: Flow,
+    goal: str,
+    variables: Variables,
+    problem: Problem,
+    rho: Array,
+    P: Array,
+    Q: Array,
+    alpha: Array,
 ) -> tuple[Array, State]:
     """The cosine between the velocity and ∇V inside Ω₁, or the outward normal on its boundary."""
-    u, v, (root, skew) = (3 * jnp.tanh(parameters[name] / 3) for name in ("u", "v", "S"))
+    u, v, (root, skew) = (3 * jnp.tanh(variables[name] / 3) for name in ("u", "v", "S"))
     p = u.shape[1]
     inner = root @ root.T + 0.05 * jnp.eye(p)
     normal = root[:, 0] / jnp.linalg.norm(root[:, 0])
@@ -174,12 +208,12 @@ def _misbehaviour(
 
     def height(x: Array, y: Array) -> Array:
         return (
-            lyapunov(flow, problem, x, y)
+            lyapunov_function(problem, x, y, alpha)
             if goal == "lyapunov"
             else -normal @ x.T @ problem.A @ y @ normal
         )
 
-    slope, (dx, dy) = jax.grad(height, (0, 1))(*state), flow(problem, *state)
+    slope, (dx, dy) = jax.grad(height, (0, 1))(*state), motion(flow, problem, *state)
     slope = jnp.vstack([jnp.linalg.solve(P, slope[0]), jnp.linalg.solve(Q, slope[1])])
     speed = jnp.vstack([P.T @ dx, Q.T @ dy])
     cosine = jnp.vdot(slope, speed) / (jnp.linalg.norm(slope) * jnp.linalg.norm(speed))
@@ -187,32 +221,40 @@ def _misbehaviour(
 
 
 def _instability(
-    flow: Flow, problem: Problem, P: Array, Q: Array, generators: Array
+    flow: Flow,
+    problem: Problem,
+    rho: Array,
+    P: Array,
+    Q: Array,
+    guess: State,
+    symmetries: int,
+    exact: bool,
 ) -> tuple[Array, Array, State]:
-    """A smooth and a sharp maximum of Re λ/|λ| at the optimum, outside the symmetries."""
-    n, p = len(P), generators.shape[-1]
-    W = jnp.vstack([jnp.linalg.inv(P).T[:, :p], jnp.linalg.inv(Q).T[:, :p]])
-    W *= np.sqrt(flow.limit_scale(p) or 1)
+    """A smooth and a sharp maximum of Re λ/|λ| at the solution, outside the symmetries.
 
-    def field(W: Array, problem: Problem) -> Array:
-        return jnp.vstack(flow(problem, W[:n], W[n:])).ravel()
+    For a map, λ is the logarithm of a multiplier.
+    """
+    (n, m), p = problem.A.shape, guess[0].shape[1]
+    program, to_user = program_of(flow, n, m, p), [jnp.linalg.inv(root).T for root in (P, Q)]
+    A = Dense(jnp.eye(n, len(rho)) * rho @ jnp.eye(len(rho), m))
+    matrices = problem.A, problem.B, problem.C
+    field = Field.of(program, flow.numbers, matrices, A, ((P.T, Q.T), to_user))
+    start = field.init(multiply_each(to_user, guess)) if flow.stateful else guess
+    point = jnp.concatenate([a.ravel() for a in start])
 
-    def jacobian(W: Array, problem: Problem) -> Array:
-        return jax.jacfwd(field)(W, problem).reshape(W.size, W.size)
+    def newton_step(field: Field, point: Array) -> Array:
+        J = jacobian(flattened(jax.lax.stop_gradient(field)), point, program.smooth)
+        return point - jnp.linalg.pinv(J, rtol=1e-8) @ flattened(field)(point)
 
-    def newton(W: Array, problem: Problem) -> Array:
-        inverse = jnp.linalg.pinv(jacobian(*jax.lax.stop_gradient((W, problem))), rtol=1e-9)
-        return W - (inverse @ field(W, problem)).reshape(W.shape)
-
-    if flow.theory is None:  # only the last step needs a gradient
-        W, fixed = jax.lax.stop_gradient((W, problem))
-        W = newton(jax.lax.fori_loop(0, 10, lambda _, W: newton(W, fixed), W), problem)
-    J = jacobian(W, problem)
-    neutral = jnp.hstack([W[:n] @ generators[:, 0], W[n:] @ generators[:, 1]]).reshape(-1, W.size)
-    if len(neutral):  # move their zero eigenvalues far to the left
-        J -= neutral.T @ jnp.linalg.solve(
-            neutral @ neutral.T + 1e-12 * jnp.eye(len(neutral)), neutral
-        )
+    if not exact:  # only the last step needs a gradient
+        fixed, point = jax.lax.stop_gradient((field, point))
+        point = jax.lax.fori_loop(0, _NEWTON_STEPS, lambda _, a: newton_step(fixed, a), point)
+        point = newton_step(field, point)
+    J = jacobian(flattened(field), point, program.smooth)
+    if flow.metric == "euclidean" and not (flow.stateful or flow.discrete):
+        J = jnp.kron(jax.scipy.linalg.block_diag(P.T @ P, Q.T @ Q), jnp.eye(p)) @ J
     values = jnp.linalg.eigvals(jnp.nan_to_num(J))
+    values = values[jnp.argsort(jnp.abs(values))[symmetries:]]
+    values = jnp.log(1 + values + 1e-12) if flow.discrete else values
     damping = values.real / (jnp.abs(values) + 1e-9)
-    return jax.nn.logsumexp(20 * damping) / 20, damping.max(), (W[:n], W[n:])
+    return jax.nn.logsumexp(20 * damping) / 20, damping.max(), guess

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..analysis.equilibria import equilibrium
-from ..analysis.linearization import Linearization, linearize
+from ..analysis.equilibria import at_modes
+from ..analysis.linearization import linearize_at
+from ..analysis.stability import Arrangement, stability
 from ..analysis.survey import finite_median, snapshots, survey
-from ..core.checks import InputError, pair_count, whole_number
-from ..flows.rules import Flow
+from ..core.checks import whole_number
+from ..flows.dynamics import Dynamics
+from ..flows.flow import Flow
 from ..flows.starts import sample
 from ..problems.problem import Problem, planted
-from .experiments import N, P, Setting
 from .properties import moved_away, pushed_off
+from .setting import Setting
 
 
 def census(
@@ -28,33 +30,30 @@ def census(
     Beyond `limit` of them, the table has the optimum and a random sample. `integration` is
     "leaves", "returns" or "undecided", and `agrees` compares it with the verdict.
     """
-    pairs = min(problem.A.shape)
-    p, limit = pair_count(p, problem.n, problem.m), whole_number(limit, "limit")
-    rows, states = [], []
-    for modes, signs in _choices(pairs, p, limit, seed):
+    dynamics, limit = Dynamics(flow, problem, p), whole_number(limit, "limit")
+    canonical, rows, points = dynamics.canonical, [], []
+    for modes, signs in _choices(min(problem.A.shape), p, limit, seed):
         row: dict[str, Any] = {
             "modes": modes,
             "signs": signs,
             "verdict": "no equilibrium",
             "rate": np.nan,
         }
-        try:
-            state = equilibrium(flow, problem, modes, signs)
-        except InputError:
+        if (point := at_modes(canonical, modes, signs)) is None:
             rows.append(row)
             continue
-        found = linearize(flow, problem, *state)
+        found = linearize_at(dynamics, point)
         rows.append(row | {"verdict": found.verdict, "rate": found.rate} | found.directions)
-        states.append(state)
+        points.append(dynamics.from_canonical(point))
     table = pd.DataFrame(rows).assign(integration="undecided")
     exists, decided = table["verdict"] != "no equilibrium", table["verdict"].str.contains("stable")
     if decided.any():
-        x, y = (np.array(part)[decided[exists]] for part in zip(*states, strict=True))
+        tested = np.array(points)[decided[exists]]
         # Grouped by time scale, so that no run is followed for far longer than it needs.
-        scale = np.floor(np.log2(table["rate"][decided].abs()) / 2)
+        scale = np.floor(np.log2(table["rate"][decided].abs().clip(upper=1e100)) / 2)
         for level in scale.unique():
             group = (scale == level).to_numpy()
-            paths = pushed_off(flow, problem, x[group], y[group], 4.0**level, max_steps=3000)
+            paths = pushed_off(dynamics, tested[group], 4.0**level, max_steps=3000)
             returns = np.where(
                 paths.residual[-1] < 1e-2 * paths.residual[0], "returns", "undecided"
             )
@@ -65,7 +64,7 @@ def census(
     return table.assign(agrees=decided & (table["integration"] == expected))
 
 
-def _choices(pairs: int, p: int, limit: int, seed: int) -> Iterable[Any]:
+def _choices(pairs: int, p: int, limit: int, seed: int) -> Iterable[Arrangement]:
     if math.perm(pairs, p) * 2**p <= limit:
         return itertools.product(
             itertools.permutations(range(pairs), p), itertools.product((1, -1), repeat=p)
@@ -97,25 +96,21 @@ def equilibrium_summary(table: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def at_optimum(flow: Flow, problem: Problem) -> Linearization:
-    return linearize(flow, problem, *equilibrium(flow, problem, range(P)))
-
-
 def rate_study(flow: Flow, setting: Setting) -> list[dict[str, Any]]:
     """Vary the gap ρ₃ − ρ₄ at condition 3, and the condition number at a gap of 0.1."""
     cells = [("gap", gap, 3) for gap in (0.0125, 0.025, 0.05, 0.1)]
     cells += [("condition", 0.1, condition) for condition in (1, 3, 10, 30)]
     rows = []
     for axis, gap, condition in cells:
-        problem = planted([0.95, 0.7, 0.45, 0.45 - gap, 0.1], N, condition, (setting.seed, 3))
-        starts = sample(problem, P, setting.few_starts, seed=(setting.seed, 4))
+        problem = planted([0.95, 0.7, 0.45, 0.45 - gap, 0.1], 6, condition, (setting.seed, 3))
+        starts = sample(problem, setting.p, setting.few_starts, seed=(setting.seed, 4))
         runs = survey(flow, problem, *starts, progress=False)
         medians = {
             name: finite_median(getattr(runs, name)[runs.optimal])
             for name in ("rate", "time", "evaluations")
         }
         keys = {"axis": axis, "gap": gap, "condition": condition}
-        rows.append(keys | {"predicted": at_optimum(flow, problem).rate} | medians)
+        rows.append(keys | {"predicted": stability(flow, problem, setting.p).rate} | medians)
     return rows
 
 
@@ -134,8 +129,8 @@ def rank_study(flow: Flow, setting: Setting) -> list[dict[str, Any]]:
     is, exact arithmetic would keep it so, and a run that reaches full rank owes that to error.
     """
     problem, count = setting.typical_problem, setting.few_starts
-    x, y = sample(problem, P, count, seed=(setting.seed, 5))
-    dx, dy = sample(problem, P, count, "anywhere", (setting.seed, 6), scale=1e-9)
+    x, y = sample(problem, setting.p, count, seed=(setting.seed, 5))
+    dx, dy = sample(problem, setting.p, count, "anywhere", (setting.seed, 6), scale=1e-9)
     rows = []
     for name, degrade in DEFICIENCIES.items():
         x0, y0 = degrade(x), degrade(y)

@@ -3,15 +3,19 @@
 OUTCOMES = (
     "canonical",
     "flipped",
+    "reordered",
     "subspace",
     "saddle",
+    "spurious",
     "collapsed",
     "diverged",
     "singular",
     "unsettled",
 )
 # The runs that found the leading subspace, and those that came to rest anywhere.
-OPTIMAL = OUTCOMES[:3]
-SETTLED = OUTCOMES[:5]
+OPTIMAL = OUTCOMES[: OUTCOMES.index("saddle")]
+SETTLED = OUTCOMES[: OUTCOMES.index("diverged")]
 METRICS = ("euclidean", "riemannian")
 REGIONS = ("omega1", "anywhere")
+# What a rule may promise beyond convergence: that V falls inside Ω₁, and that runs stay there.
+PROMISES = ("lyapunov", "invariant")

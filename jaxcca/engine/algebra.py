@@ -5,64 +5,64 @@ code. Batched `matmul` and LAPACK calls on small matrices are many times slower.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, ArrayLike, Bool, Float, Shaped
 
 from .batching import lane_by_lane
 
+Tree = TypeVar("Tree")
+
 # Past these sizes, library routines win and unrolled code compiles slowly.
-_UNROLLED_TERMS = 12
+UNROLLED_TERMS = 12
 _UNROLLED_ORDER = 8
+# XLA fuses at most this many values into one kernel.
+_FUSED_VALUES = 8
 
 
-def store(tree: Any) -> Any:
+def materialize(tree: Tree) -> Tree:
     """Compute once. XLA would otherwise fuse, and repeat, the work into each of its uses."""
     return jax.lax.optimization_barrier(tree) if jax.tree.leaves(tree)[0].ndim > 2 else tree
 
 
-def together(*values: Array) -> tuple[Array, ...]:
-    """Store values of one shape through one kernel: launches cost more than small sums.
-
-    XLA fuses at most eight.
-    """
-    return tuple(jax.lax.optimization_barrier(jnp.stack(values)))
-
-
-def spread(constant: Any, like: Array) -> Any:
-    """Give a matrix that all starts share the lane axis of `like`."""
-    return constant[..., None] if like.ndim > 2 else constant
-
-
-def identity(like: Array) -> Array:
-    return spread(jnp.eye(like.shape[1], dtype=like.dtype), like)
+def materialize_jointly(*values: Array) -> tuple[Array, ...]:
+    """Compute values of like shape in one kernel: launches cost more than small sums."""
+    found: dict[int, Array] = {}
+    for shape in dict.fromkeys(value.shape for value in values):
+        alike = [k for k, value in enumerate(values) if value.shape == shape]
+        for first in range(0, len(alike), _FUSED_VALUES):
+            group = alike[first : first + _FUSED_VALUES]
+            stack = jax.lax.optimization_barrier(jnp.stack([values[k] for k in group]))
+            found.update(zip(group, stack, strict=True))
+    return tuple(found[k] for k in range(len(values)))
 
 
-def T(a: Array) -> Array:
+def with_lane_axis(shared: Shaped[ArrayLike, "..."], like: Array) -> Array:
+    """Give a matrix that all starts share the lane axis of `like`, if that has one."""
+    return jnp.asarray(shared)[..., None] if like.ndim > 2 else jnp.asarray(shared)
+
+
+def identity(like: Float[Array, "_ _ *lanes"]) -> Array:
+    return with_lane_axis(np.eye(like.shape[1], dtype=like.dtype), like)
+
+
+def T(a: Shaped[Array, "rows columns *lanes"]) -> Shaped[Array, "columns rows *lanes"]:
     return jnp.swapaxes(a, 0, 1)
 
 
-def UT(a: Array) -> Array:
-    return jnp.where(spread(np.tri(len(a), dtype=bool).T, a), a, 0)
-
-
-def LT(a: Array) -> Array:
-    return jnp.where(spread(np.tri(len(a), dtype=bool), a), a, 0)
-
-
-def dd(a: Array) -> Array:
-    return jnp.where(spread(np.eye(len(a), dtype=bool), a), a, 0)
-
-
-def diagonal(a: Array) -> Array:
+def diagonal(a: Shaped[Array, "p p *lanes"]) -> Shaped[Array, " p *lanes"]:
     return jnp.stack([a[j, j] for j in range(len(a))])
 
 
-def total(a: Array) -> Array:
+def off_diagonal(a: Float[Array, "p p *lanes"]) -> Float[Array, "p p *lanes"]:
+    return jnp.where(identity(a) > 0, 0, a)
+
+
+def total(a: Shaped[Array, " terms *rest"]) -> Shaped[Array, " *rest"]:
     """Sum over the first axis."""
     return _sum_of(lambda rows: rows, a)
 
@@ -70,74 +70,75 @@ def total(a: Array) -> Array:
 def _sum_of(term: Callable[..., Array], *arrays: Array) -> Array:
     """The sum of `term(*arrays)` over the first axis, as additions that XLA fuses with it."""
     length = len(arrays[0])
-    if arrays[0].ndim < 3 and (arrays[0].ndim == 1 or length > _UNROLLED_TERMS):
+    if arrays[0].ndim < 3 and (arrays[0].ndim == 1 or length > UNROLLED_TERMS):
         return term(*arrays).sum(0)
     # A long sum goes in stages, which keeps the code short.
-    width = 1 if length <= _UNROLLED_TERMS else -(-length // 8)
+    width = 1 if length <= UNROLLED_TERMS else -(-length // 8)
 
     def part(first: int) -> Array:
         found = term(*(a[first : first + width] for a in arrays))
         return jnp.pad(found, [(0, width - len(found))] + [(0, 0)] * (found.ndim - 1))
 
     partial = functools.reduce(jnp.add, map(part, range(0, length, width)))
-    return partial[0] if width == 1 else total(store(partial))
+    return partial[0] if width == 1 else total(materialize(partial))
 
 
-def largest(a: Array) -> Array:
+def largest(a: Float[Array, " terms *rest"]) -> Float[Array, " *rest"]:
     """The maximum over the first axis."""
-    unrolled = a.ndim > 1 and len(a) <= _UNROLLED_TERMS
+    unrolled = a.ndim > 1 and len(a) <= UNROLLED_TERMS
     return functools.reduce(jnp.maximum, a) if unrolled else a.max(0)
 
 
-def column_squares(a: Array) -> Array:
+def column_squares(a: Float[Array, "rows columns *lanes"]) -> Float[Array, " columns *lanes"]:
     return _sum_of(jnp.square, a)
 
 
-def squares(a: Array) -> Array:
+def squares(a: Float[Array, "rows columns *lanes"]) -> Float[Array, " *lanes"]:
     return total(column_squares(a))
 
 
-def norm_of(state: tuple[Array, Array]) -> Array:
-    return jnp.sqrt(squares(state[0]) + squares(state[1]))
+def norm_of(matrices: Sequence[Float[Array, "_ _ *lanes"]]) -> Float[Array, " *lanes"]:
+    return jnp.sqrt(functools.reduce(jnp.add, map(squares, matrices)))
 
 
-def unit_columns(a: Array) -> Array:
-    return store(a / jnp.sqrt(column_squares(a)))
-
-
-def mul(a: Array, b: Array) -> Array:
+def mul(
+    a: Float[Array, "rows inner *#lanes"], b: Float[Array, "inner columns *#lanes"]
+) -> Float[Array, "rows columns *#lanes"]:
     if a.ndim == 2:
         return a @ b
     if b.shape[1] > _UNROLLED_ORDER:
-        return jnp.einsum("ikl,kjl->ijl", a, b)
-    if len(b) > _UNROLLED_TERMS:
+        wide = len(a) <= _UNROLLED_ORDER
+        return T(mul(T(b), T(a))) if wide else jnp.einsum("ik...,kj...->ij...", a, b)
+    if len(b) > UNROLLED_TERMS:
         return _sum_of(lambda left, right: left[:, :, None] * right[:, None], T(a), b)
     return functools.reduce(jnp.add, (a[:, k, None] * b[None, k] for k in range(len(b))))
 
 
-def mul_shared(matrix: Any, a: Array) -> Array:
+def mul_shared(
+    matrix: Float[ArrayLike, "rows inner"], a: Float[Array, "inner columns *lanes"]
+) -> Float[Array, "rows columns *lanes"]:
     """The product with a matrix that all starts share."""
-    if max(matrix.shape) <= 12:  # too small to repay a library call
-        return store(mul(spread(matrix, a), a))
-    return store(jnp.tensordot(matrix, a, axes=1))
+    if max(np.shape(matrix)) <= UNROLLED_TERMS:  # too small to repay a library call
+        return materialize(mul(with_lane_axis(matrix, a), a))
+    return materialize(jnp.tensordot(matrix, a, axes=1))
 
 
-def inv(a: Array) -> Array:
+def inv(a: Float[Array, "p p *lanes"]) -> Float[Array, "p p *lanes"]:
     return _invert(a)[0]
 
 
-def determinant_sign(a: Array) -> Array:
+def determinant_sign(a: Float[Array, "p p *lanes"]) -> Float[Array, " *lanes"]:
     return _invert(a)[1]
 
 
-def inv_upper(a: Array) -> Array:
-    """UT(a)⁻¹, by back substitution."""
+def inv_upper(a: Float[Array, "p p *lanes"]) -> Float[Array, "p p *lanes"]:
+    """The inverse of an upper triangular matrix, by back substitution."""
     if a.ndim == 2 or len(a) > _UNROLLED_ORDER:
-        return inv(UT(a))
+        return inv(a)
     rows: dict[int, Array] = {}
     for i in reversed(range(len(a))):
         rows[i] = (identity(a)[i] - sum(a[i, k] * row for k, row in rows.items())) / a[i, i]
-    return store(jnp.stack([rows[i] for i in range(len(a))]))
+    return materialize(jnp.stack([rows[i] for i in range(len(a))]))
 
 
 def _invert(a: Array) -> tuple[Array, Array]:
@@ -155,10 +156,10 @@ def _invert(a: Array) -> tuple[Array, Array]:
             swap = jnp.abs(rows[i][0][k]) > jnp.abs(rows[k][0][k])
             rows[k], rows[i] = select(swap, (rows[i], rows[k]), (rows[k], rows[i]))
             sign = jnp.where(swap, -sign, sign)
-        left, right = store([jnp.stack(half) for half in zip(*rows, strict=True)])
+        left, right = materialize([jnp.stack(half) for half in zip(*rows, strict=True)])
         sign *= jnp.sign(left[k, k])
         reciprocal, is_pivot = 1 / left[k, k], (np.arange(len(a)) == k)[:, None, None]
-        left, right = store(
+        left, right = materialize(
             [
                 jnp.where(
                     is_pivot, half[k] * reciprocal, half - left[:, k, None] * reciprocal * half[k]
@@ -170,5 +171,5 @@ def _invert(a: Array) -> tuple[Array, Array]:
     return right, sign
 
 
-def select(condition: Array, chosen: Any, otherwise: Any) -> Any:
+def select(condition: Bool[Array, "..."], chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)

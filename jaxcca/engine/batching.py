@@ -7,11 +7,11 @@ would, the process hangs. Batches below jaxlib's threshold stay on the calling t
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 _FACTORIZATIONS = {
     *("cholesky", "eig", "eigh", "geqp3", "geqrf", "hessenberg", "householder_product"),
@@ -21,10 +21,10 @@ _FACTORIZATIONS = {
 _MAX_CUBES = 200_000 / 30
 
 
-def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+def vmap(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Map over the first axis of every argument, in as few safe batches as possible."""
 
-    def mapped(*arguments: Any) -> Any:
+    def mapped(*arguments: PyTree) -> PyTree:
         whole = jax.jit(jax.vmap(function))
         cubes = _largest_batch(whole.trace(*arguments).jaxpr.jaxpr)
         if cubes <= _MAX_CUBES or jax.default_backend() != "cpu":
@@ -38,21 +38,21 @@ def vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def lane_by_lane(function: Callable[..., Any], *arguments: Any) -> Any:
+def lane_by_lane(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """The same over the last axis."""
     results = vmap(function)(*jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), arguments))
     return jax.tree.map(lambda result: jnp.moveaxis(result, 0, -1), results)
 
 
-def is_safe_batch(mapped: Callable[..., Any], *arguments: Any) -> bool:
+def is_safe_batch(mapped: Callable[..., PyTree], *arguments: PyTree) -> bool:
     return _largest_batch(jax.make_jaxpr(mapped)(*arguments).jaxpr) <= _MAX_CUBES
 
 
-def _largest_batch(jaxpr: Any) -> float:
+def _largest_batch(jaxpr: jax.extend.core.Jaxpr) -> float:
     """The most work, as matrices times their order cubed, in one batched factorisation."""
     sizes = [_largest_batch(inner) for inner in jax.extend.core.subjaxprs(jaxpr)]
     for equation in jaxpr.eqns:
-        shapes = [operand.aval.shape for operand in equation.invars]
+        shapes = [getattr(operand.aval, "shape", ()) for operand in equation.invars]
         if equation.primitive.name in _FACTORIZATIONS and len(shapes[0]) > 2:
             sizes.append(math.prod(shapes[0]) * max(max(shape[-2:]) for shape in shapes))
     return max(sizes, default=0)

@@ -5,12 +5,12 @@ Outside a block, starts are rows: the first axis. Inside it they are lanes: the 
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, PyTree
 
 # Lanes for starts of up to so many numbers.
 _CPU_LANES = (20, 128), (64, 64), (400, 32), (2000, 16)
@@ -38,11 +38,11 @@ class Layout(NamedTuple):
         return jnp.moveaxis(block, -1, 0) if self.lanes > 1 else block[None]
 
 
-class _Line(NamedTuple):
-    queue: tuple[Array, Array]  # packed rows, and their numbers
-    head: Any
-    tail: Any
-    ends: Any
+class _Queue(NamedTuple):
+    rows: tuple[Array, Array]  # packed, and with their numbers
+    head: Array
+    tail: Array
+    ends: PyTree
 
 
 def layout_on(platform: str, size: int) -> Layout:
@@ -55,16 +55,18 @@ def layout_on(platform: str, size: int) -> Layout:
     return Layout(lanes, int(np.clip(2**15 // (size * lanes), 2, 16)))
 
 
-def map_blocks(function: Callable[[Any], Any], layout: Layout, rows: Any, count: Any) -> Any:
+def map_blocks(
+    function: Callable[[PyTree], PyTree], layout: Layout, rows: PyTree, count: Array
+) -> PyTree:
     """Apply `function` to the blocks that hold the first `count` rows."""
 
     @functools.partial(jax.jit, inline=True)  # traced once, for both its shapes and its use
-    def compute(rows: Any, first: Array) -> Any:
+    def compute(rows: PyTree, first: Array) -> PyTree:
         part = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, layout.lanes), rows)
         block = jax.lax.optimization_barrier(jax.tree.map(layout.to_lanes, part))
         return jax.tree.map(layout.to_rows, jax.lax.optimization_barrier(function(block)))
 
-    def body(index: Array, results: Any) -> Any:
+    def body(index: Array, results: PyTree) -> PyTree:
         first = index * layout.lanes
         save = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
         return jax.tree.map(save, results, compute(rows, first))
@@ -75,14 +77,14 @@ def map_blocks(function: Callable[[Any], Any], layout: Layout, rows: Any, count:
 
 
 def loop_in_blocks(
-    begin: Callable[[Any], Any],
-    is_busy: Callable[[Any], Array],
-    body: Callable[[Any], Any],
-    finish: Callable[[Any], Any],
+    begin: Callable[[PyTree], PyTree],
+    is_busy: Callable[[PyTree], Array],
+    body: Callable[[PyTree], PyTree],
+    finish: Callable[[PyTree], PyTree],
     layout: Layout,
-    rows: Any,
-    count: Any,
-) -> Any:
+    rows: PyTree,
+    count: Array,
+) -> PyTree:
     """For each of the first `count` rows: `begin`, `body` for as long as it is busy, and `finish`.
 
     Rows wait in a circular queue. Once half of a block's lanes are idle, the rest go back
@@ -92,39 +94,39 @@ def loop_in_blocks(
     lane_axis = (layout.lanes,) if layout.lanes > 1 else ()
     forms = []  # what is packed for one start, noted while it is traced
 
-    def pack(block: Any) -> Array:
+    def pack(block: PyTree) -> Array:
         forms.append(jax.tree.map(lambda a: np.empty(a.shape[: a.ndim - len(lane_axis)]), block))
         return jnp.concatenate([a.reshape(-1, *lane_axis) for a in jax.tree.leaves(block)])
 
-    def unpack(packed: Array) -> Any:
+    def unpack(packed: Array) -> PyTree:
         leaves, structure = jax.tree.flatten(forms[0])
         parts = jnp.split(packed, np.cumsum([leaf.size for leaf in leaves[:-1]]))
         shaped = (a.reshape(leaf.shape + lane_axis) for a, leaf in zip(parts, leaves, strict=True))
         return jax.tree.unflatten(structure, shaped)
 
-    def visit(line: _Line) -> _Line:
-        first, waiting = line.head % layout.capacity, line.tail - line.head
-        packed, origins = (jax.lax.dynamic_slice_in_dim(a, first, layout.lanes) for a in line.queue)
+    def visit(queue: _Queue) -> _Queue:
+        first, waiting = queue.head % layout.capacity, queue.tail - queue.head
+        packed, origins = (jax.lax.dynamic_slice_in_dim(a, first, layout.lanes) for a in queue.rows)
         real = jnp.arange(layout.lanes) < waiting
         enough = jnp.where(waiting > layout.lanes, layout.lanes // 2, 0)
 
-        def busy(block: Any) -> Array:
+        def busy(block: PyTree) -> Array:
             return layout.to_rows(is_busy(block)) & real
 
         block = unpack(layout.to_lanes(packed))
         block = jax.lax.while_loop(lambda block: busy(block).sum() > enough, body, block)
         again = busy(block)
-        places = (line.tail + jnp.cumsum(again) - 1) % layout.capacity
+        places = (queue.tail + jnp.cumsum(again) - 1) % layout.capacity
 
         def put(chosen: Array, index: Array, whole: Array, part: Array) -> Array:
             return whole.at[jnp.where(chosen, index, layout.capacity)].set(part, mode="drop")
 
         requeued = layout.to_rows(pack(block)), origins
-        queue = jax.tree.map(functools.partial(put, again, places), line.queue, requeued)
+        waiting_rows = jax.tree.map(functools.partial(put, again, places), queue.rows, requeued)
         finished = jax.tree.map(layout.to_rows, finish(block))
-        ends = jax.tree.map(functools.partial(put, real & ~again, origins), line.ends, finished)
-        return _Line(queue, line.head + layout.lanes, line.tail + again.sum(), ends)
+        ends = jax.tree.map(functools.partial(put, real & ~again, origins), queue.ends, finished)
+        return _Queue(waiting_rows, queue.head + layout.lanes, queue.tail + again.sum(), ends)
 
     packed = map_blocks(lambda block: pack(begin(block)), layout, rows, count)
-    line = _Line((packed, jnp.arange(layout.capacity)), 0 * count, count, rows)
-    return jax.lax.while_loop(lambda line: line.head < line.tail, visit, line).ends
+    queue = _Queue((packed, jnp.arange(layout.capacity)), 0 * count, count, rows)
+    return jax.lax.while_loop(lambda queue: queue.head < queue.tail, visit, queue).ends

@@ -11,8 +11,8 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from ..core.checks import InputError
-from ..core.precision import EPS
-from ..flows.rules import Flow
+from ..core.tolerances import EPS
+from ..flows.flow import Flow
 from ..problems.problem import Problem, Solution, solve
 from ..problems.views import as_columns, column_names, is_frame, paired_rows, rounding_of
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..core import checks
 from ..core.checks import InputError
-from ..core.precision import EPS
+from ..core.tolerances import EPS
 from ..problems.moments import numerical_rank
 
 KERNELS = ("linear", "rbf", "poly", "homogeneous", "precomputed")

@@ -52,7 +52,7 @@ def held_out_correlations(
 
 def _refit(model: CCA | KernelCCA, X: np.ndarray, Y: np.ndarray) -> CCA | KernelCCA | None:
     """The same fit of fewer rows, which may have fewer pairs, or none."""
-    counts = [None] if isinstance(model, CCA) else range(min(model.n_components, len(X)), 0, -1)
+    counts = [None] if isinstance(model, CCA) else range(len(model.correlations_), 0, -1)
     for count in counts:
         try:
             with warnings.catch_warnings(action="ignore", category=DataWarning):

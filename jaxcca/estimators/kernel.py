@@ -12,7 +12,7 @@ from sklearn.utils import Tags
 
 from ..core import checks
 from ..core.checks import InputError
-from ..flows.rules import Flow
+from ..flows.flow import Flow
 from ..problems.basis import leading_signs
 from ..problems.problem import Problem, Solution, TooFewRowsError, refuse_forced_correlations, solve
 from ..problems.views import paired_rows, rounding_of

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..core import checks
 from ..core.checks import InputError
-from ..flows.rules import Flow
+from ..flows.flow import Flow
 from ..problems.basis import leading_signs
 from ..problems.moments import Moments
 from ..problems.problem import Problem, solve

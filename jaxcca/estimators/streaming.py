@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike
 from ..core import checks
 from ..core.checks import DataWarning, InputError
 from ..core.precision import float64
-from ..flows.rules import Flow, Logarithmic
+from ..flows.flow import Flow
 from ..learning import online
 from ..learning.learn import Optimizer
+from ..learning.minibatch import inverts_S
 from ..learning.sketch import Sketch
 from ..learning.stream import Stream, flow_of
 from ..learning.tally import Tally
-from ..problems.moments import paired_rows
 from ..problems.problem import TooFewRowsError
+from ..problems.views import paired_rows
 from .base import TwoViews, fitted, seed_from
 from .stream_pairs import Pairs, pairs_on_rows, pairs_on_sketch, settle
 
@@ -148,13 +149,14 @@ class StreamingCCA(TwoViews):
     @float64()
     def _begun(self, X: np.ndarray, Y: np.ndarray) -> _Model:
         flow, optimizer = flow_of(self.flow), self.optimizer or online.momentum
-        if isinstance(flow, Logarithmic):
-            raise InputError(f"StreamingCCA cannot start {flow.name}, which inverts S; `learn` can")
         n, m = X.shape[1], Y.shape[1]
         p = min(_DEFAULT_PAIRS, n, m) if self.n_components is None else self.n_components
         p = checks.pair_count(p, n, m, "n_components")
         # The paper's flows diverge on a column that has no correlation to hold it.
         width = min(p + _SPARE_COLUMNS * (flow.limit_scale(p) is None), n, m)
+        if flow.stateful or inverts_S(flow, n, m, width):
+            why = "has state of its own" if flow.stateful else "inverts S"
+            raise InputError(f"StreamingCCA cannot start {flow.name}, which {why}; `learn` can")
         size = checks.whole_number(self.batch_size, "batch_size", 6 if online.is_ey(flow) else 2)
         seed = seed_from(self.random_state)
         stream = Stream(

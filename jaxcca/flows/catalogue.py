@@ -1,148 +1,144 @@
-"""The named flows: Hasan and Hasan's thirteen, by equation number, and two rival rules."""
+"""The named flows: Hasan and Hasan's thirteen, by equation number, and two other rules.
+
+Each is plain `jax.numpy` for one state, as a user would write it.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax.numpy import tril as LT
+from jax.numpy import triu as UT
+from jax.numpy.linalg import inv
+from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
 from ..core import checks
-from ..core.names import METRICS
-from ..engine.algebra import (
-    LT,
-    UT,
-    T,
-    dd,
-    determinant_sign,
-    diagonal,
-    identity,
-    inv,
-    inv_upper,
-    mul,
-    store,
-    total,
-)
-from .rules import Elliptic, Flow, Logarithmic, Rival, State, Theory
+from ..core.names import METRICS, PROMISES
+from ..problems.problem import Problem
+from .flow import Claims, Flow, X, Y
+from .rules import Custom
+
+Square = Float[Array, "p p"]
+Multipliers = Callable[[Square], tuple[Square, Square]]
 
 
-def _elliptic(name: str, equation: str, K: Callable[[Array], State], theory: Theory) -> Flow:
-    return Elliptic(K, name=name, equation=equation, theory=theory)
+def dd(S: Square) -> Square:
+    return UT(LT(S))
 
 
-def _logarithmic(
-    name: str,
-    equation: str,
-    M: Callable[[Array], State],
-    theory: Theory,
-    orientation: Callable[[Array], Array] = lambda S: determinant_sign(S)[None],
-) -> Flow:
-    return Logarithmic(M, orientation, name=name, equation=equation, theory=theory)
+def _elliptic(multipliers: Multipliers, problem: Problem, x: X, y: Y) -> tuple[X, Y]:
+    A, B, C = problem.A, problem.B, problem.C
+    Kx, Ky = multipliers(x.T @ A @ y)
+    return A @ y - B @ x @ Kx, A.T @ x - C @ y @ Ky
 
 
-def _both(matrix: Array) -> State:
-    return matrix, matrix
+def _logarithmic(multipliers: Multipliers, problem: Problem, x: X, y: Y) -> tuple[X, Y]:
+    A, B, C = problem.A, problem.B, problem.C
+    Mx, My = multipliers(x.T @ A @ y)
+    return A @ y @ Mx - B @ x, A.T @ x @ My - C @ y
 
 
-def _and_transposed(matrix: Array, part: Callable[[Array], Array] = lambda a: a) -> State:
-    return part(matrix), part(T(matrix))
-
-
-def _variance(problem: Any, x: Array, y: Array) -> Array:
-    # The rivals apply B and C again, so that minibatches can draw the factors independently.
-    return store(mul(T(x), problem.B @ x) + mul(T(y), problem.C @ y))
-
-
-def _ey(problem: Any, x: Array, y: Array) -> State:
+def _ey(problem: Problem, x: X, y: Y) -> tuple[X, Y]:
     """CCA-EY, of Chapman, Wells and Lawry Aguila (2024)."""
-    K = _variance(problem, x, y)
-    return problem.A @ y - mul(problem.B @ x, K), problem.A.T @ x - mul(problem.C @ y, K)
+    A, B, C = problem.A, problem.B, problem.C
+    K = x.T @ B @ x + y.T @ C @ y
+    return A @ y - B @ x @ K, A.T @ x - C @ y @ K
 
 
-def _eigengame(problem: Any, x: Array, y: Array) -> State:
+def _eigengame(problem: Problem, x: X, y: Y) -> tuple[X, Y]:
     """γ-EigenGame, of Gemp, Chen and McWilliams (2023), for all columns at once."""
-    S = store(mul(T(x), problem.A @ y))
-    a, b = S + T(S), _variance(problem, x, y)
-    lengths = store(diagonal(b)[None])
-    parents = store((UT(a) - dd(a)) / T(jnp.where(lengths > 0, lengths, 1)))
-    K = store(parents * lengths + dd(a) - identity(a) * total(parents * b))
-    return (
-        problem.A @ y * lengths - mul(problem.B @ x, K),
-        problem.A.T @ x * lengths - mul(problem.C @ y, K),
-    )
+    A, B, C = problem.A, problem.B, problem.C
+    a, b = x.T @ A @ y + y.T @ A.T @ x, x.T @ B @ x + y.T @ C @ y
+    lengths = jnp.diagonal(b)
+    parents = UT(a, 1) / jnp.where(lengths > 0, lengths, 1)[:, None]
+    K = parents * lengths + dd(a - (parents * b).sum(axis=0))
+    return A @ y * lengths - B @ x @ K, A.T @ x * lengths - C @ y @ K
 
 
-_SUBSPACE = Theory(1.0, rotations="joint")
+_SUBSPACE, _ORDERED = "subspace", "ordered pairs"
+# Name, equation, multipliers of S = xᵀAy, the α of xᵀBx → αI, and what the flow ends on.
+_ELLIPTIC = (
+    ("eq3", "Kx = Sᵀ, Ky = S", lambda S: (S.T, S), 1.0, _SUBSPACE),
+    ("eq4a", "Kx = Ky = S", lambda S: (S, S), 1.0, _SUBSPACE),
+    ("eq4b", "Kx = Ky = Sᵀ", lambda S: (S.T, S.T), 1.0, _SUBSPACE),
+    ("eq10", "Kx = Ky = (S + Sᵀ)/2", lambda S: [(S + S.T) / 2] * 2, 1.0, _SUBSPACE),
+    ("eq11", "Kx = Ky = S + Sᵀ", lambda S: [S + S.T] * 2, 0.5, _SUBSPACE),
+    (
+        "eq14-printed",
+        "Kx = Ky = UT(S) + LT(S) − dd(S)",
+        lambda S: [UT(S) + LT(S) - dd(S)] * 2,
+        1.0,
+        _SUBSPACE,
+    ),
+    (
+        "eq14",
+        "Kx = Ky = UT(S) + LT(S)ᵀ − dd(S)",
+        lambda S: [UT(S) + LT(S).T - dd(S)] * 2,
+        1.0,
+        _ORDERED,
+    ),
+    ("eq16", "Kx = Ky = UT(S + Sᵀ)", lambda S: [UT(S + S.T)] * 2, 0.5, _ORDERED),
+)
+_LOGARITHMIC = (
+    ("eq19", "Mx = S⁻¹, My = S⁻ᵀ", lambda S: (inv(S), inv(S).T), 1.0, _SUBSPACE),
+    ("eq20", "Mx = My = UT(S⁻¹)", lambda S: [UT(inv(S))] * 2, 1.0, _ORDERED),
+    ("eq21", "Mx = My = UT(S)⁻¹", lambda S: [inv(UT(S))] * 2, 1.0, _ORDERED),
+    ("eq24", "Mx = UT(S⁻¹), My = UT(S⁻ᵀ)", lambda S: (UT(inv(S)), UT(inv(S).T)), 1.0, _ORDERED),
+    ("eq25", "Mx = UT(S)⁻¹, My = UT(Sᵀ)⁻¹", lambda S: (inv(UT(S)), inv(UT(S.T))), 1.0, _ORDERED),
+)
 
-PAPER_FLOWS: dict[str, Flow] = {
-    entry.name: entry
-    for entry in (
-        _elliptic("eq3", "Kx = Sᵀ, Ky = S", lambda S: (T(S), S), _SUBSPACE),
-        _elliptic("eq4a", "Kx = Ky = S", _both, _SUBSPACE),
-        _elliptic("eq4b", "Kx = Ky = Sᵀ", lambda S: _both(T(S)), _SUBSPACE),
-        _elliptic("eq10", "Kx = Ky = (S + Sᵀ)/2", lambda S: _both((S + T(S)) / 2), _SUBSPACE),
-        _elliptic("eq11", "Kx = Ky = S + Sᵀ", lambda S: _both(S + T(S)), Theory(0.5, "joint")),
-        _elliptic(
-            "eq14-printed",
-            "Kx = Ky = UT(S) + LT(S) − dd(S)",
-            lambda S: _both(UT(S) + LT(S) - dd(S)),
-            _SUBSPACE,
-        ),
-        _elliptic(
-            "eq14",
-            "Kx = Ky = UT(S) + LT(S)ᵀ − dd(S)",
-            lambda S: _both(UT(S) + T(LT(S)) - dd(S)),
-            Theory(1.0),
-        ),
-        _elliptic("eq16", "Kx = Ky = UT(S + Sᵀ)", lambda S: _both(UT(S + T(S))), Theory(0.5)),
-        _logarithmic(
-            "eq19",
-            "Mx = S⁻¹, My = S⁻ᵀ",
-            lambda S: _and_transposed(inv(S)),
-            Theory(1.0, rotations="separate", flips="any"),
-        ),
-        _logarithmic(
-            "eq20", "Mx = My = UT(S⁻¹)", lambda S: _both(UT(inv(S))), Theory(1.0, flips="all")
-        ),
-        _logarithmic(
-            "eq21",
-            "Mx = My = UT(S)⁻¹",
-            lambda S: _both(inv_upper(S)),
-            Theory(1.0, flips="all"),
-            diagonal,
-        ),
-        _logarithmic(
-            "eq24",
-            "Mx = UT(S⁻¹), My = UT(S⁻ᵀ)",
-            lambda S: _and_transposed(inv(S), UT),
-            Theory(1.0, flips="any"),
-        ),
-        _logarithmic(
-            "eq25",
-            "Mx = UT(S)⁻¹, My = UT(Sᵀ)⁻¹",
-            lambda S: _and_transposed(S, inv_upper),
-            Theory(1.0, flips="any"),
-            diagonal,
-        ),
-    )
-}
 
-FLOWS: dict[str, Flow] = {
-    **PAPER_FLOWS,
-    "ey": Rival(_ey, name="ey", equation="G = 𝐀W − 𝐁W(Wᵀ𝐁W)"),
-    "eigengame": Rival(
-        _eigengame,
-        name="eigengame",
-        equation="gᵢ = (wᵢᵀ𝐁wᵢ)𝐀wᵢ − (wᵢᵀ𝐀wᵢ)𝐁wᵢ − a term for each j < i",
+class Named(Custom):
+    """A flow of the catalogue. It is pickled as its name, which outlives any change of code."""
+
+    def __reduce__(self) -> tuple[Callable[..., Flow], tuple[object, ...]]:
+        return functools.partial(flow, **self.parameters), (self.name, self.metric)
+
+
+def _family(
+    form: Callable[..., tuple[X, Y]], table: tuple, promises: tuple[str, ...]
+) -> list[Flow]:
+    return [
+        Named(
+            functools.partial(form, multipliers),
+            name=name,
+            equation=equation,
+            # Of the logarithmic flows, the paper gives a Lyapunov function only for (19).
+            claims=Claims(limit, ("lyapunov",) if name == "eq19" else promises, finds),
+        )
+        for name, equation, multipliers, limit, finds in table
+    ]
+
+
+# Each family's name, the form that its flows' equations complete, and its flows.
+FAMILIES: dict[str, tuple[str, list[Flow]]] = {
+    "Elliptic": ("Gx = Ay − Bx·Kx, Gy = Aᵀx − Cy·Ky", _family(_elliptic, _ELLIPTIC, PROMISES)),
+    "Logarithmic": ("Gx = Ay·Mx − Bx, Gy = Aᵀx·My − Cy", _family(_logarithmic, _LOGARITHMIC, ())),
+    "Other": (
+        "W = [x; y], 𝐀 = [[0, A], [Aᵀ, 0]], 𝐁 = diag(B, C)",
+        [
+            Named(_ey, name="ey", equation="G = 𝐀W − 𝐁W(Wᵀ𝐁W)"),
+            Named(
+                _eigengame,
+                name="eigengame",
+                equation="gᵢ = (wᵢᵀ𝐁wᵢ)𝐀wᵢ − (wᵢᵀ𝐀wᵢ)𝐁wᵢ − a term for each j < i",
+            ),
+        ],
     ),
 }
+PAPER_FLOWS = {each.name: each for each in FAMILIES["Elliptic"][1] + FAMILIES["Logarithmic"][1]}
+FLOWS = {each.name: each for _, flows in FAMILIES.values() for each in flows}
 
 
-def flow(name: str, metric: str = "euclidean") -> Flow:
+def flow(name: str, metric: str = "euclidean", **parameters: ArrayLike) -> Flow:
     """A named flow. The default metric gives the equations as the paper prints them."""
-    return _built(checks.one_of(name, "flow", FLOWS), checks.one_of(metric, "metric", METRICS))
+    found = FLOWS[checks.one_of(name, "flow", FLOWS)]
+    found = found.with_metric(checks.one_of(metric, "metric", METRICS))
+    return found.with_parameters(**parameters) if parameters else found
 
 
-@functools.cache
-def _built(name: str, metric: str) -> Flow:
-    return FLOWS[name].with_metric(metric)
+def whole_equation(flow: Flow) -> str:
+    """With the form of its family, if it has one."""
+    forms = [form for form, flows in FAMILIES.values() if flow.with_metric(METRICS[0]) in flows]
+    return ", ".join(filter(None, [*forms, flow.equation]))

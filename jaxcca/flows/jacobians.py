@@ -1,91 +1,134 @@
-"""Derivatives of a flow in whitened coordinates, at W = [x; y], flattened row by row."""
+"""Derivatives of a rule at a point, and Newton's method.
 
-import functools
-from typing import Any
+Automatic differentiation can be wrong: it is NaN for `eigh` at equal eigenvalues, and takes
+one side of a kink. So for a rule that is not known to be smooth, differences check it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array, Float
 
 from ..core.checks import fits_in_memory
-from ..core.precision import EPS, float64
-from .coordinates import Frame
-from .rules import Flow, State
+from ..core.precision import float64
+from ..core.tolerances import (
+    DIFFERENCE_ACCURACY,
+    DIFFERENCE_STEP,
+    EPS,
+    NEWTON_RCOND,
+    NEWTON_STEPS,
+)
+from ..core.types import Point
+from ..engine.batching import vmap
+from .dynamics import Dynamics, as_matrices
+from .field import Field
+
+Directions = Float[np.ndarray, "count size"]
+Vector = Float[Array, " size"]
+# A step that raises the residual is halved, at most this often.
+_HALVINGS = 12
 
 
-def _rule(flow: Flow, frame: Frame, n: int, W: Array) -> Array:
-    return jnp.vstack(frame.rule(flow, (W[:n], W[n:])))
+class Derivatives(NamedTuple):
+    value: Point
+    along: Directions  # the change of the value along each direction
+    error: float = 0.0  # in those changes, beyond rounding
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _dense(flow: Flow, frame: Frame, n: int, W: Array) -> tuple[Array, Array]:
-    J, G = jax.jacfwd(lambda W: (_rule(flow, frame, n, W),) * 2, has_aux=True)(W)
-    return G.ravel(), J.reshape(W.size, W.size)
+def derivatives(
+    dynamics: Dynamics, point: Point, directions: Directions | None = None, of: str = "rule"
+) -> Derivatives:
+    """Of the field's method `of`. By default along every entry: the Jacobian, transposed."""
+    if directions is None:
+        order = len(point)
+        fits_in_memory(64 * order**2, f"a Jacobian of order {order:,}", "use a smaller problem")
+        directions = np.eye(order)
+    with float64():
+        found = dynamics.kernels.jit(_along, of)(dynamics.field, point, directions)
+    automatic = Derivatives(np.asarray(found[0]), np.asarray(found[1]))
+    if (dynamics.program.smooth and of == "rule") or not np.isfinite(automatic.value).all():
+        return automatic
+    along, kink = _differences(dynamics, point, directions, automatic.value, of)
+    noise = max(DIFFERENCE_ACCURACY, dynamics.rounding / DIFFERENCE_STEP) * np.abs(along).max()
+    gap = np.abs(along - automatic.along).max()
+    agree = gap <= noise + kink
+    return Derivatives(automatic.value, automatic.along if agree else along, 10 * kink)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _along(flow: Flow, frame: Frame, n: int, W: Array, directions: Array) -> tuple[Array, Array]:
-    G, linear = jax.linearize(functools.partial(_rule, flow, frame, n), W)
-    return G, jax.vmap(linear)(directions)
+def _along(of: str, field: Field, point: Vector, directions: Array) -> tuple[Array, Array]:
+    value, linear = jax.linearize(flattened(field, of), point)
+    return value, vmap(linear)(directions)
 
 
-@float64()
-def rule_jacobian(flow: Flow, frame: Frame, W: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """G and its Jacobian."""
-    fits_in_memory(64 * W.size**2, f"a Jacobian of order {W.size:,}", "use a smaller problem")
-    G, J = _dense(flow, frame, n, W)
-    return np.asarray(G), np.asarray(J)
+def flattened(field: Field, of: str = "rule") -> Callable[[Vector], Vector]:
+    def function(point: Vector) -> Vector:
+        found = getattr(field, of)(tuple(as_matrices(field.program, point)))
+        return jnp.concatenate([a.ravel() for a in found])
+
+    return function
 
 
-@float64()
-def rule_derivatives(
-    flow: Flow, frame: Frame, W: np.ndarray, n: int, directions: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """G, and its derivative along each of a stack of directions."""
-    G, changes = _along(flow, frame, n, W, directions)
-    return np.asarray(G), np.asarray(changes)
+def _differences(
+    dynamics: Dynamics, point: Point, directions: Directions, value: Point, of: str
+) -> tuple[Directions, float]:
+    """Fourth-order central differences, and how far the slopes on the two sides differ."""
+    whole = np.linalg.norm(point) or 1.0
+    sizes = np.array([np.linalg.norm(part) for part in dynamics.split(point)])
+    moves = np.transpose([np.linalg.norm(a, axis=(1, 2)) for a in dynamics.split(directions)])
+    # Each part of the state moves by a share of its own size, unless it is all but zero.
+    reach = (moves / np.where(sizes > 1e-8 * whole, sizes, whole)).max(axis=1, keepdims=True)
+    h = DIFFERENCE_STEP / np.where(reach > 0, reach, 1)
+    function = dynamics.rule if of == "rule" else dynamics.outward
+    ahead, behind, near_ahead, near_behind = (
+        dynamics.join(function(dynamics.split(point + share * h * directions))) - value
+        for share in (1, -1, 0.5, -0.5)
+    )
+    along = (8 * (near_ahead - near_behind) - (ahead - behind)) / (6 * h)
+    kink = (4 * (near_ahead + near_behind) - (ahead + behind)) / (2 * h)
+    return along, float(np.abs(kink).max())
 
 
-def root_speeds(frame: Frame, W: Any) -> Any:
-    """The diagonal D^½, where the velocity is D·G."""
-    if frame.speeds is None:
-        return np.ones(W.size)
-    arrays = frame.speeds[0].__array_namespace__()  # NumPy's or JAX's
-    return arrays.concat(frame.speeds).repeat(W.shape[1]) ** 0.5
-
-
-def velocity_jacobian(flow: Flow, frame: Frame, W: np.ndarray, n: int) -> np.ndarray:
-    """D^½·J·D^½, which has the spectrum of D·J and is better balanced."""
-    root = root_speeds(frame, W)
-    return root[:, None] * rule_jacobian(flow, frame, W, n)[1] * root
-
-
-def spirals_out(flow: Flow, frame: Frame, block: tuple[State, Array]) -> Array:
-    """Whether an oscillation grows at this state that is too fast for steps of length h."""
-    (x, y), h = block
-    W = jnp.vstack([x, y])
-    root = root_speeds(frame, W)
-    values = jnp.linalg.eigvals(root[:, None] * _dense(flow, frame, len(x), W)[1] * root)
-    growing = values.real > 1e-7 * jnp.abs(values).max()
-    return (growing & (jnp.abs(values.imag) > 1e-3 * values.real) & (h * jnp.abs(values) > 1)).any()
+def jacobian(function: Callable[[Vector], Vector], point: Vector, smooth: bool) -> Array:
+    """Inside a kernel, where a rough one will do but a wrong one will not."""
+    if smooth:
+        return jax.jacfwd(function)(point)
+    size = jnp.linalg.norm(point) / len(point) ** 0.5
+    h = jnp.finfo(point.dtype).eps ** (1 / 3) * jnp.maximum(jnp.abs(point), size / 100 + 1e-30)
+    ahead, behind = jnp.split(vmap(function)(point + jnp.vstack([jnp.diag(h), -jnp.diag(h)])), 2)
+    return (ahead - behind).T / (2 * h)
 
 
 def newton(
-    flow: Flow, frame: Frame, W: np.ndarray, n: int, rounding: float, free: np.ndarray | None = None
-) -> np.ndarray | None:
-    """An equilibrium near W, moving only the entries `free`; None if none is found."""
-    W = W.copy()
-    free = np.arange(W.size) if free is None else free
-    previous = np.inf
-    for _ in range(60):
-        G, J = rule_jacobian(flow, frame, W, n)
-        if not np.isfinite(J).all() or not np.isfinite(G).all():
-            return None
-        residual, scale = np.linalg.norm(G), np.abs(J).max() * max(np.linalg.norm(W), 1e-8)
+    dynamics: Dynamics,
+    point: Point,
+    directions: Directions | None = None,
+) -> Point | None:
+    """An equilibrium near `point`, moving only along `directions`; None if none is found."""
+    previous, step, halvings = np.inf, np.zeros_like(point), 0
+    rounding = dynamics.problem.basis.rounding
+    for _ in range(NEWTON_STEPS):
+        G, J, error = derivatives(dynamics, point, directions)
+        residual = np.linalg.norm(G) if np.isfinite(J).all() else np.nan
+        # A map's step is a difference of two states, and has their rounding.
+        scale = (np.abs(J).max() + dynamics.flow.discrete) * max(np.linalg.norm(point), 1e-8)
         if residual <= 4 * EPS * scale or previous / 2 <= residual <= rounding * scale:
-            return W
-        # Least squares, because symmetries make J singular.
-        W.ravel()[free] -= np.linalg.lstsq(J[np.ix_(free, free)], G[free], rcond=1e-13)[0]
-        previous = float(residual)
+            return point
+        if not (residual < previous and scale):
+            halvings, step = halvings + 1, step / 2
+            if halvings > _HALVINGS or not step.any():
+                return None
+            point = point + step
+            continue
+        # Least squares, because symmetries make J singular, to within about the residual.
+        least, most = NEWTON_RCOND
+        weakest = np.clip(
+            10 * residual / scale, 100 * DIFFERENCE_ACCURACY if error else least, most
+        )
+        rows = J.any(axis=0)
+        step = np.linalg.lstsq(J.T[rows], G[rows], rcond=weakest)[0]
+        step = step if directions is None else step @ directions
+        point, previous, halvings = point - step, float(residual), 0
     return None

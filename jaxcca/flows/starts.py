@@ -1,7 +1,6 @@
 """Random starts, anywhere or inside Ω₁."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ from jax import Array
 from ..core import checks
 from ..core.checks import InputError
 from ..core.names import REGIONS
-from ..engine.algebra import T, diagonal, identity, inv, mul, squares, store, total
-from ..engine.dispatch import in_parallel, layout_for, run_blocks
+from ..core.types import State
+from ..engine.algebra import T, diagonal, identity, inv, materialize, mul, squares, total
+from ..engine.dispatch import in_parallel, layout_for
+from ..engine.kernels import COMMON
+from ..engine.operators import Dense, multiply_each
 from ..problems.problem import Problem
-from .coordinates import Dense, apply
-from .rules import State
 
 _POLAR_ITERATIONS = 10
 _SQUARINGS = 14
@@ -61,7 +61,7 @@ def sample(
     def fill(low: int) -> None:
         high = min(low + layout.chunk, count)
         draws = _normal_rows(seeds, first + low, first + high, (n + m + p + 1, p))
-        x0[low:high], y0[low:high] = run_blocks(_shape, (region,), layout, shared, draws)
+        x0[low:high], y0[low:high] = COMMON.run_blocks(_shape, (region,), layout, shared, draws)
 
     list(in_parallel(fill, list(range(0, count, layout.chunk))))
     return x0, y0
@@ -79,18 +79,20 @@ def _normal_rows(seeds: list[int], low: int, high: int, shape: tuple[int, int]) 
     return np.concatenate(pages)[low % page :]
 
 
-def _shape(region: str, shared: Any, draws: Array) -> State:
+def _shape(region: str, shared: tuple[Array, Sequence[Array]], draws: Array) -> State:
     coherence, unwhiten = shared
     n, m = coherence.shape
     x, y, spin, fraction = draws[:n], draws[n : n + m], draws[n + m : -1], draws[-1, 0]
     if region == "omega1":
-        S = store(mul(T(x), Dense(coherence) @ y))
+        S = materialize(mul(T(x), Dense(coherence) @ y))
         upright = T(_polar_factor(S))
         tilt = _tilt(
-            store(mul(S, upright)), store(spin - T(spin)), jax.scipy.special.ndtr(fraction)
+            materialize(mul(S, upright)),
+            materialize(spin - T(spin)),
+            jax.scipy.special.ndtr(fraction),
         )
-        y = store(mul(y, store(mul(upright, tilt))))
-    return apply(unwhiten, (x, y))
+        y = materialize(mul(y, materialize(mul(upright, tilt))))
+    return multiply_each(unwhiten, (x, y))
 
 
 def _polar_factor(S: Array) -> Array:
@@ -98,7 +100,7 @@ def _polar_factor(S: Array) -> Array:
 
     def improve(_: Array, Q: Array) -> Array:
         inverse = T(inv(Q))
-        weight = store(jnp.sqrt(jnp.sqrt(squares(inverse) / squares(Q)))[None, None])
+        weight = materialize(jnp.sqrt(jnp.sqrt(squares(inverse) / squares(Q)))[None, None])
         return (weight * Q + inverse / weight) / 2
 
     return jax.lax.fori_loop(0, _POLAR_ITERATIONS, improve, S)
@@ -113,13 +115,13 @@ def _tilt(P: Array, W: Array, fraction: Array) -> Array:
     def square(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         power, log_radius = carry
         trace = total(diagonal(power))
-        power = store(power / trace)
+        power = materialize(power / trace)
         return mul(power, power), log_radius + jnp.log(trace) * 0.5**k
 
     if len(P) == 1:
         return jnp.ones_like(P)
-    N = mul(store(mul(inv(P), T(W))), store(mul(P, W)))
+    N = mul(materialize(mul(inv(P), T(W))), materialize(mul(P, W)))
     # The trace of a high power bounds the largest eigenvalue from above, tightly.
     _, log_radius = jax.lax.fori_loop(0, _SQUARINGS, square, (N, jnp.zeros_like(fraction)))
-    W = store(W * fraction * jnp.exp(-log_radius / 2))
-    return store(mul(identity(W) - W, inv(store(identity(W) + W))))
+    W = materialize(W * fraction * jnp.exp(-log_radius / 2))
+    return materialize(mul(identity(W) - W, inv(materialize(identity(W) + W))))

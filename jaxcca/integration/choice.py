@@ -10,7 +10,7 @@ import numpy as np
 
 from ..engine.blocks import Layout
 from ..engine.dispatch import current_device, layout_for
-from .clock import Clock, Controls
+from .record import Controls, RunRecord
 from .solvers import Chebyshev, LongStep5, Rodas4, Solver
 
 _EXPLICIT, _STABILISED, _DENSE = range(3)
@@ -30,12 +30,12 @@ class SolverChoice:
     Work is counted in evaluations of the field.
     """
 
-    def __init__(self, count: int, size: int, metric: str) -> None:
+    def __init__(self, count: int, size: int, metric: str, smooth: bool) -> None:
         layout, on_cpu = layout_for(size), current_device().platform == "cpu"
         # Fitted to timings on a CPU. Dense steps take one start at a time, which starves a GPU.
         dense = (600 + 2 * size + size**2 / 50) * (1 if on_cpu else 100)
         self._dense_work = dense if size <= _MAX_DENSE_SIZE else np.inf
-        self.solvers = _solvers(layout, int(min(max(self._dense_work / 10, 20), 1000)))
+        self.solvers = _solvers(layout, int(min(max(self._dense_work / 10, 20), 1000)), smooth)
         # What a trial is expected to waste.
         self._risk = np.array([np.inf, _FIRST_RISK, _STIFF_ROUND * self._dense_work])
         if on_cpu and size <= _SMALL_SIZE and metric == "euclidean":
@@ -60,7 +60,7 @@ class SolverChoice:
         return np.minimum(h, self._explicit_step[rows]) if index == _EXPLICIT else h
 
     def learn(
-        self, index: int, rows: np.ndarray, before: Clock, after: Clock, controls: Controls
+        self, index: int, rows: np.ndarray, before: RunRecord, after: RunRecord, controls: Controls
     ) -> None:
         """Take note of a round."""
         steps, time = np.maximum(after.steps - before.steps, 1), after.t - before.t
@@ -88,18 +88,20 @@ class SolverChoice:
 
 
 @functools.cache  # making them costs a tenth of a small survey
-def _solvers(layout: Layout, max_stages: int) -> tuple[tuple[Solver, Layout, int], ...]:
+def _solvers(
+    layout: Layout, max_stages: int, smooth: bool
+) -> tuple[tuple[Solver, Layout, int], ...]:
     """Each solver, with its layout and the steps in its round."""
     # Runs differ widely in their number of stages, and a block waits for the slowest.
     narrow = Layout(-(-layout.lanes // 2), 2 * layout.blocks)
     return (
         (LongStep5(), layout, _EXPLICIT_ROUND),
         (Chebyshev(max_stages), narrow, _STIFF_ROUND),
-        (Rodas4(), Layout(1, 8), _STIFF_ROUND),
+        (Rodas4(smooth), Layout(1, 8), _STIFF_ROUND),
     )
 
 
-def _rounds_to_go(before: Clock, after: Clock) -> np.ndarray:
+def _rounds_to_go(before: RunRecord, after: RunRecord) -> np.ndarray:
     """If the residual goes on falling to its target as it did in this round."""
     with np.errstate(all="ignore"):
         fall = np.log(before.residual / after.residual)

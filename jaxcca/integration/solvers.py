@@ -8,30 +8,34 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PyTree
 
-from ..engine.algebra import store, together, total
+from ..core.types import Numbers
+from ..engine.algebra import materialize, materialize_jointly, total
+from ..flows.jacobians import jacobian
 from . import tableau
 
-Field = Callable[[Any], Any]
+Velocity = Callable[[PyTree], PyTree]
+# The new state and velocity, the error estimate, and the evaluations used.
+Attempt = tuple[PyTree, PyTree, PyTree, Array | float]
 
 
 class Memory(NamedTuple):
-    velocity: Any
+    velocity: PyTree
     # A running estimate of the Jacobian's dominant eigenvector and spectral radius.
-    dominant: Any
-    radius: Any
+    dominant: PyTree
+    radius: Array
 
 
-def _combine(weights: Sequence[Any], trees: Sequence[Any]) -> Any:
+def _combine(weights: Sequence[Array | float], trees: Sequence[PyTree]) -> PyTree:
     def weighted(*leaves: Array) -> Array:
         terms = zip(weights, leaves, strict=True)
         return functools.reduce(operator.add, (w * a for w, a in terms if not _is_zero(w)))
@@ -39,7 +43,7 @@ def _combine(weights: Sequence[Any], trees: Sequence[Any]) -> Any:
     return jax.tree.map(weighted, *trees)
 
 
-def _is_zero(weight: Any) -> bool:
+def _is_zero(weight: Array | float) -> bool:
     return isinstance(weight, float) and weight == 0
 
 
@@ -54,22 +58,23 @@ class Solver(diffrax.AbstractAdaptiveSolver):
     interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation
     error_power: eqx.AbstractClassVar[int]  # the error estimate scales as h to this power
     cadence: ClassVar[int] = 1  # steps that one estimate of the radius serves
+    stiff: ClassVar[bool] = True  # whether its steps may be far longer than the fastest time scale
     warm_up: ClassVar[int] = 0  # power iterations before the first step
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
-        """One step: the new state and velocity, the error estimate, and the evaluations used."""
+    def attempt(self, field: Velocity, h: Array, y0: PyTree, memory: Memory) -> Attempt:
+        """One step."""
         raise NotImplementedError
 
-    def prepare(self, field: Field, h: Array, y0: Any) -> Memory:
+    def prepare(self, field: Velocity, h: Array, y0: PyTree) -> Memory:
         guess = jax.tree.map(functools.partial(_arbitrary, h), y0)
-        memory = Memory(store(field(y0)), guess, jnp.zeros_like(h))
+        memory = Memory(materialize(field(y0)), guess, jnp.zeros_like(h))
         return jax.lax.fori_loop(0, self.warm_up, lambda _, m: self.observe(field, y0, m), memory)
 
-    def observe(self, field: Field, y0: Any, memory: Memory) -> Memory:
+    def observe(self, field: Velocity, y0: PyTree, memory: Memory) -> Memory:
         """One power iteration, by a difference of the field."""
         limits = jnp.finfo(memory.radius.dtype)
 
-        def norm(tree: Any) -> Array:
+        def norm(tree: PyTree) -> Array:
             leaves = jax.tree.leaves(tree)
             squares = [a * a for a in leaves]
             for _ in range(leaves[0].ndim - memory.radius.ndim):
@@ -77,26 +82,35 @@ class Solver(diffrax.AbstractAdaptiveSolver):
             return jnp.sqrt(sum(squares) + limits.tiny)
 
         reach = 8 * jnp.sqrt(limits.eps) * norm(y0)
-        reach, scale = together(reach, reach / norm(memory.dominant))
-        nudged = store(_combine([1, scale], [y0, memory.dominant]))
-        change = store(_combine([1, -1], [field(nudged), memory.velocity]))
+        reach, scale = materialize_jointly(reach, reach / norm(memory.dominant))
+        nudged = materialize(_combine([1, scale], [y0, memory.dominant]))
+        change = materialize(_combine([1, -1], [field(nudged), memory.velocity]))
         return memory._replace(dominant=change, radius=norm(change) / reach)
 
-    def longest_step(self, radius: Array) -> Any:
+    def longest_step(self, radius: Array) -> Array | float:
         return jnp.inf
 
-    def order(self, terms: Any) -> int:
+    def order(self, terms: diffrax.AbstractTerm) -> int:
         return self.error_power
 
-    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+    def func(self, terms: diffrax.AbstractTerm, t0: Numbers, y0: PyTree, args: PyTree) -> PyTree:
         return terms.vf(t0, y0, args)
 
-    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Memory:
+    def init(
+        self, terms: diffrax.AbstractTerm, t0: Numbers, t1: Numbers, y0: PyTree, args: PyTree
+    ) -> Memory:
         return self.prepare(lambda y: terms.vf(t0, y, args), jnp.asarray(t1 - t0), y0)
 
     def step(
-        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
-    ) -> tuple[Any, Any, Any, Memory, Any]:
+        self,
+        terms: diffrax.AbstractTerm,
+        t0: Numbers,
+        t1: Numbers,
+        y0: PyTree,
+        args: PyTree,
+        solver_state: Memory,
+        made_jump: Numbers,
+    ) -> tuple[PyTree, PyTree, PyTree, Memory, PyTree]:
         h, field = terms.contr(t0, t1), functools.partial(terms.vf, t0, args=args)
         memory = self.observe(field, y0, solver_state)
         y1, velocity, error, _ = self.attempt(field, h, y0, memory)
@@ -109,6 +123,7 @@ class LongStep5(Solver):
     """The explicit pair in `tableau`, with its stages written out to spare a buffer and a loop."""
 
     error_power: ClassVar[int] = 5
+    stiff: ClassVar[bool] = False
     cadence: ClassVar[int] = 4
     warm_up: ClassVar[int] = 2
 
@@ -116,11 +131,11 @@ class LongStep5(Solver):
         """Inside the stability limit, stiff modes die out and no step is wasted on them."""
         return jnp.where(radius > 0, 8.3 / radius, jnp.inf)
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
+    def attempt(self, field: Velocity, h: Array, y0: PyTree, memory: Memory) -> Attempt:
         slopes = [memory.velocity]
         for row in tableau.ROWS:
-            y1 = store(_combine([1, h], [y0, _combine(row, slopes)]))
-            slopes.append(store(field(y1)))
+            y1 = materialize(_combine([1, h], [y0, _combine(row, slopes)]))
+            slopes.append(materialize(field(y1)))
         error = jax.tree.map(
             lambda a, b: h * jnp.maximum(jnp.abs(a), jnp.abs(b)),
             *(_combine(weights, slopes) for weights in (tableau.ERROR, tableau.BACKUP_ERROR)),
@@ -147,15 +162,15 @@ class Chebyshev(Solver):
     def longest_step(self, radius: Array) -> Array:
         return jnp.where(radius > 0, self._REACH * self.max_stages**2 / radius, jnp.inf)
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
+    def attempt(self, field: Velocity, h: Array, y0: PyTree, memory: Memory) -> Attempt:
         needed = jnp.ceil(jnp.sqrt(jnp.abs(h) * memory.radius / self._REACH))
         stages = jnp.clip(jnp.nan_to_num(needed), 2, self.max_stages)
         zero = jax.tree.map(jnp.zeros_like, y0)
         # Weights of the order-4 result, and of its difference from the order-3 result.
         weights = jnp.array([[-1 / 6, 4, -27 / 2, 32 / 3], [-1 / 6, 2, -9 / 2, 8 / 3]], h.dtype)
 
-        def sequence(index: Array, sums: tuple[Any, Any]) -> tuple[Any, Any]:
-            def substep(_: Array, moved: Any) -> Any:
+        def sequence(index: Array, sums: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+            def substep(_: Array, moved: PyTree) -> PyTree:
                 return self._first_order(field, h / (index + 1), stages, y0, moved)
 
             moved = jax.lax.fori_loop(0, index + 1, substep, zero)
@@ -163,22 +178,26 @@ class Chebyshev(Solver):
             return change, error
 
         change, error = jax.lax.fori_loop(0, 4, sequence, (zero, zero))
-        y1 = store(_combine([1, 1], [y0, change]))
-        return y1, store(field(y1)), error, 10 * stages + 2
+        y1 = materialize(_combine([1, 1], [y0, change]))
+        return y1, materialize(field(y1)), error, 10 * stages + 2
 
-    def _first_order(self, field: Field, h: Array, stages: Array, y0: Any, moved: Any) -> Any:
+    def _first_order(
+        self, field: Velocity, h: Array, stages: Array, y0: PyTree, moved: PyTree
+    ) -> PyTree:
         """One step from y0 + moved. Working with increments keeps rounding errors small."""
         w0 = 1 + self._DAMPING / stages**2
         angle = jnp.arccosh(w0)
         w1 = jnp.sinh(angle) / (stages * jnp.tanh(stages * angle))
 
-        def stage(j: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
+        def stage(j: Array, carry: tuple[PyTree, PyTree, Array]) -> tuple[PyTree, PyTree, Array]:
             moved, last, ratio = carry  # ratio is T(j−1)/T(j), for Chebyshev's T at w0
             following = 1 / jnp.where(j == 0, w0, 2 * w0 - ratio)
             push = jnp.where(j == 0, 1, 2) * w1 * following * h
-            factors = together(*(jnp.where(j < stages, a, 0) for a in (ratio * following, push)))
-            slope = field(store(_combine([1, 1], [y0, moved])))
-            last = store(_combine(factors, [last, slope]))
+            factors = materialize_jointly(
+                *(jnp.where(j < stages, a, 0) for a in (ratio * following, push))
+            )
+            slope = field(materialize(_combine([1, 1], [y0, moved])))
+            last = materialize(_combine(factors, [last, slope]))
             return _combine([1, 1], [moved, last]), last, following
 
         carry = moved, jax.tree.map(jnp.zeros_like, moved), jnp.zeros_like(h)
@@ -189,6 +208,7 @@ class Rodas4(Solver):
     """Hairer and Wanner's L-stable Rosenbrock method of order 4, with a dense Jacobian."""
 
     error_power: ClassVar[int] = 4
+    smooth: bool = eqx.field(static=True, default=True)  # if not, the Jacobian is by differences
 
     _GAMMA: ClassVar[float] = 0.25
     _LAST: ClassVar = (1.221224509226641, 6.019134481288629, 12.53708332932087, -0.687886036105895)
@@ -213,16 +233,16 @@ class Rodas4(Solver):
         ),
     )
 
-    def observe(self, field: Field, y0: Any, memory: Memory) -> Memory:
+    def observe(self, field: Velocity, y0: PyTree, memory: Memory) -> Memory:
         return memory
 
-    def attempt(self, field: Field, h: Array, y0: Any, memory: Memory) -> tuple[Any, Any, Any, Any]:
+    def attempt(self, field: Velocity, h: Array, y0: PyTree, memory: Memory) -> Attempt:
         start, unravel = ravel_pytree(y0)
 
         def flat_field(y: Array) -> Array:
             return ravel_pytree(field(unravel(y)))[0]
 
-        matrix = jnp.eye(len(start)) / (self._GAMMA * h) - jax.jacfwd(flat_field)(start)
+        matrix = jnp.eye(len(start)) / (self._GAMMA * h) - jacobian(flat_field, start, self.smooth)
         factors, _, order = jax.lax.linalg.lu(matrix)
 
         def solve(b: Array) -> Array:

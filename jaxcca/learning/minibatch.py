@@ -1,122 +1,202 @@
-"""A flow's rule, estimated from a few rows without forming any covariance matrix.
+"""A rule, estimated from a few rows without forming any covariance matrix.
 
-A product of two estimates from the same rows is biased. So the rows are dealt into folds,
-each application of A, B or C in the rule gets a fold of its own, and the result is
-averaged over the rotations of the folds.
+A product of two estimates from the same rows is biased. So for a polynomial rule the rows
+are dealt into folds, as many as its degree in A, B and C. Each factor of a product gets folds
+of its own, and the result is averaged over the rotations of the folds. No dealing can remove
+the bias of any other rule, which gets the whole batch throughout.
 """
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
 from ..core import precision
 from ..core.checks import InputError, state_shapes
-from ..flows.rules import Elliptic, Flow, Logarithmic, State, check_flow
+from ..core.types import Numbers, State
+from ..engine import lanes
+from ..engine.graph import Builder, Node, needed
+from ..flows.flow import Flow, check_flow
+from ..flows.program import PRODUCTS, Function, Program, degree_of, program_of
+
+Rows = Float[Array, "rows columns"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Covariance:
-    """An operator that supports `@` and `.T`, and takes the next fold at each use."""
+class Covariance(NamedTuple):
+    """The estimate from one fold, as an operator."""
 
-    left: Array  # (fold, row, column)
-    right: Array
-    rows: Any  # in each fold
-    next_fold: Callable[[], Any]
+    left: Float[Array, "folds rows _"]
+    right: Float[Array, "folds rows _"]
+    rows: Array | int  # in each fold
+    fold: Array | int = 0
 
     @property
     def T(self) -> "Covariance":
-        return dataclasses.replace(self, left=self.right, right=self.left)
+        return self._replace(left=self.right, right=self.left)
 
     def __matmul__(self, a: Array) -> Array:
         # Estimating on every fold costs nothing more: all rotations share this product.
-        estimates = self.left.mT @ (self.right @ a.reshape(len(a), -1) / self.rows)
-        return estimates[self.next_fold() % len(estimates)].reshape(-1, *a.shape[1:])
+        estimates = self.left.mT @ (self.right @ a / self.rows)
+        return estimates[self.fold % len(estimates)]
 
-    def __rmatmul__(self, a: Array) -> Array:
-        return (self.T @ a.T).T
-
-
-class Sampled(NamedTuple):
-    A: Covariance
-    B: Covariance
-    C: Covariance
-
-
-def _sampled(
-    X: Array, Y: Array, rows: Any, cross: Callable[[], Any], own: Callable[[], Any]
-) -> Sampled:
-    return Sampled(
-        Covariance(X, Y, rows, cross), Covariance(X, X, rows, own), Covariance(Y, Y, rows, own)
-    )
-
-
-def _fold_count(flow: Flow, x: Array, y: Array) -> int:
-    """The number of independent estimates that the rule may multiply together."""
-    if flow.metric != "euclidean":
-        raise InputError("minibatches need metric='euclidean': the Riemannian one inverts B and C")
-    if isinstance(flow, Logarithmic | Elliptic):
-        return 1 if isinstance(flow, Logarithmic) else 2
-    uses = itertools.count()
-
-    def trial(x: Array, y: Array) -> State:
-        X, Y = jnp.zeros((1, 1, len(x))), jnp.zeros((1, 1, len(y)))
-        return flow.rule(_sampled(X, Y, 1, uses.__next__, uses.__next__), x, y)
-
-    try:
-        jax.eval_shape(trial, x, y)
-    except (TypeError, AttributeError) as error:
+    def dense(self, like: jax.ShapeDtypeStruct) -> Array:
         raise InputError(
-            f"on minibatches, rule {flow.name!r} may use A, B and C only with @ and .T ({error})"
-        ) from error
-    return max(1, next(uses))
-
-
-def minibatch_rule(flow: Flow, X: Any, Y: Any, x: Any, y: Any, S: Any = None) -> tuple[Any, Any]:
-    """An estimate of (Gx, Gy) from centred rows X and Y. It is unbiased for a polynomial rule.
-
-    A logarithmic flow needs `S`, an estimate of xᵀAy from other rows: the inverse of a
-    small batch's own S is biased, and can be huge.
-    """
-    check_flow(flow)
-    X, Y, x, y = map(precision.checked, (X, Y, x, y), "XYxy")
-    if X.ndim != 2 or Y.ndim != 2 or len(X) != len(Y) or x.ndim != 2:
-        raise InputError("X and Y must be matrices of paired rows, and (x, y) one state")
-    state_shapes(x.shape, y.shape, X.shape[1], Y.shape[1])
-    return precision.call(functools.partial(estimate_rule, flow), X, Y, x, y, S)
-
-
-@jax.jit
-def estimate_rule(
-    flow: Flow, X: Array, Y: Array, x: Array, y: Array, S: Array | None = None, rows: Any = None
-) -> State:
-    """If X and Y are padded with zero rows, `rows` is the number of real ones."""
-    folds, rows = _fold_count(flow, x, y), len(X) if rows is None else rows
-    if len(X) < folds:
-        raise InputError(f"rule {flow.name!r} needs minibatches of at least {folds} rows")
-    if isinstance(flow, Logarithmic) and S is None:
-        raise InputError(f"{flow.name} needs S, an estimate of xᵀAy from other rows")
-    # Zero rows even out the folds, so that every real row is used.
-    padded = (jnp.pad(view, [(0, -len(view) % folds), (0, 0)]) for view in (X, Y))
-    X, Y = (view.reshape(-1, folds, view.shape[1]).swapaxes(0, 1) for view in padded)
-    sizes = ((rows - 1 - jnp.arange(folds)) // folds + 1).clip(1).reshape(-1, 1, 1)
-
-    def estimate(first: Array) -> State:
-        uses = itertools.count()
-        if not isinstance(flow, Elliptic | Logarithmic):
-            return flow.rule(_sampled(X, Y, sizes, *[lambda: first + next(uses)] * 2), x, y)
-        # The paper's flows multiply A only by B or C.
-        problem = _sampled(X, Y, sizes, lambda: first, lambda: first + 1)
-        return (
-            flow.rule(problem, x, y, S)
-            if isinstance(flow, Logarithmic)
-            else flow.rule(problem, x, y)
+            "on minibatches, a rule may use A, B and C only with @ and .T, as factors of its state"
         )
 
-    gx, gy = jax.vmap(estimate)(jnp.arange(folds))
-    return gx.mean(axis=0), gy.mean(axis=0)
+
+def covariances(X: Array, Y: Array, rows: Array | int, fold: Array | int = 0) -> list[Covariance]:
+    """A, B and C, from rows that are dealt into folds along a first axis."""
+    return [Covariance(*views, rows, fold) for views in ((X, Y), (X, X), (Y, Y))]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Estimator:
+    """How to estimate one rule."""
+
+    field: Function
+    S: Node | None  # xᵀAy, if the rule inverts it: that has to come from other rows
+    degrees: dict[Node, int] | None  # in A, B and C; None if the rule is no polynomial in them
+
+    @classmethod
+    def of(cls, flow: Flow, program: Program) -> "Estimator":
+        if flow.metric != "euclidean":
+            raise InputError(
+                "minibatches need metric='euclidean': the Riemannian one inverts B and C"
+            )
+        programs, key = flow.compiled.programs, ("estimator", program)
+        if key not in programs:
+            S = _inverted_form(program)
+            programs.setdefault(key, cls(program.field, S, _degrees(program.field, S)))
+        return programs[key]
+
+    @property
+    def folds(self) -> int:
+        degrees = self.degrees
+        return max(1, *(degrees[node] for node in self.field.outputs)) if degrees else 1
+
+    def __call__(
+        self,
+        numbers: Sequence[Array],
+        X: Rows,
+        Y: Rows,
+        state: State,
+        S: Array | None = None,
+        rows: Array | int | None = None,
+    ) -> State:
+        """If X and Y are padded with zero rows, `rows` is the number of real ones."""
+        field, rows = self.field, len(X) if rows is None else rows
+        given = dict(zip((*field.numbers, *field.inputs), (*numbers, *state), strict=True))
+        if self.S is not None and S is not None:
+            given[self.S] = S.T if self.S is not _form(field) else S
+        if self.folds == 1 or len(X) < self.folds:
+            operators = covariances(X[None], Y[None], rows)
+            return field(operators, numbers, state, known=given)
+        # Zero rows even out the folds, so that every real row is used.
+        folds = self.folds
+        padded = (jnp.pad(view, [(0, -len(view) % folds), (0, 0)]) for view in (X, Y))
+        X, Y = (view.reshape(-1, folds, view.shape[1]).swapaxes(0, 1) for view in padded)
+        sizes = ((rows - 1 - jnp.arange(folds)) // folds + 1).clip(1).reshape(-1, 1, 1)
+        copies, outputs = self._dealt
+
+        def estimate(first: Array) -> list[Array]:
+            known: dict[Node, Numbers] = {copies[node, 0]: value for node, value in given.items()}
+            for fold in range(folds):
+                operators = covariances(X, Y, sizes, first + fold)
+                pairs = zip(field.operators, operators, strict=True)
+                known |= {copies[node, fold]: value for node, value in pairs}
+            return lanes.evaluate(outputs, known)
+
+        return tuple(a.mean(axis=0) for a in jax.vmap(estimate)(jnp.arange(folds)))
+
+    @functools.cached_property
+    def _dealt(self) -> tuple[dict[tuple[Node, int], Node], list[Node]]:
+        """Copies of the nodes, by the first fold that each may use, and those of the outputs."""
+        field, degrees, builder = self.field, self.degrees or {}, Builder()
+        copies: dict[tuple[Node, int], Node] = {}
+        leaves = [*field.operators, *field.numbers, *field.inputs, *filter(None, [self.S])]
+        for k, node in enumerate(leaves):
+            for fold in range(self.folds + 1):
+                params = {"index": k, "fold": fold * node.is_operator}
+                op = "operator" if node.is_operator else "input"
+                copies[node, fold] = builder.node(op, (), node.shape, node.dtype, params)
+        for node in needed(field.outputs, leaves):
+            for first in range(self.folds + 1 - degrees[node]):
+                if node.op in ("square", "integer_pow") and degrees[node]:
+                    (base,) = node.operands
+                    starts = range(first, first + degrees[node], degrees[base])
+                    factors = [copies[base, fold] for fold in starts]
+                    copies[node, first] = functools.reduce(builder.multiply, factors)
+                    continue
+                operands = [copies[a, first] for a in node.operands]
+                if node.op in PRODUCTS:
+                    operands[0] = copies[node.operands[0], first + degrees[node.operands[1]]]
+                copies[node, first] = builder.copy(node, operands)
+        return copies, [copies[node, 0] for node in field.outputs]
+
+
+def _form(field: Function) -> Node | None:
+    return field.builder.form(field.inputs[0], field.operators[0], field.inputs[1])
+
+
+def _inverted_form(program: Program) -> Node | None:
+    """The node that holds xᵀAy or its transpose, if the rule inverts a function of that alone."""
+    field = program.field
+    if program.init or (S := _form(field)) is None:
+        return None
+    S = S.operands[0] if S.op == "T" else S
+    inverted = [node for node in field.nodes if node.op == "inverse" and S in needed([node])]
+    alone = not any(a.is_operator or a in field.inputs for a in needed(inverted, [S]))
+    return S if inverted and alone else None
+
+
+def _degrees(field: Function, S: Node | None) -> dict[Node, int] | None:
+    degrees = dict.fromkeys(field.operators, 1) | ({S: 0} if S else {})
+    for node in needed(field.outputs, list(degrees)):
+        degree = degree_of(node, [degrees[operand] for operand in node.operands])
+        if degree is None:
+            return None
+        degrees[node] = degree
+    return degrees
+
+
+def inverts_S(flow: Flow, n: int, m: int, p: int) -> bool:
+    return _inverted_form(program_of(flow, n, m, p)) is not None
+
+
+def minibatch_rule(
+    flow: Flow, X: ArrayLike, Y: ArrayLike, x: ArrayLike, y: ArrayLike, S: ArrayLike | None = None
+) -> tuple[Numbers, Numbers]:
+    """An estimate of (Gx, Gy), or of a map's next state, from centred rows X and Y.
+
+    It is unbiased for a polynomial rule, given as many rows as its degree in A, B and C.
+    A rule that inverts xᵀAy needs `S`, an estimate of that from other rows: the inverse of a
+    small batch's own is biased, and can be huge.
+    """
+    check_flow(flow)
+    if flow.stateful:
+        raise InputError(f"{flow.name!r} has state of its own, so give it to `learn` instead")
+    arrays = list(map(precision.checked, (X, Y, x, y), "XYxy"))
+    if any(a.ndim != 2 for a in arrays) or len(arrays[0]) != len(arrays[1]):
+        raise InputError("X and Y must be matrices of paired rows, and (x, y) one state")
+    n, m = (view.shape[1] for view in arrays[:2])
+    p = state_shapes(arrays[2].shape, arrays[3].shape, n, m)
+    S = S if S is None else precision.checked(S, "S")
+    given = flow.numbers, *arrays[:2], tuple(arrays[2:]), S
+    estimator = Estimator.of(flow, program_of(flow, n, m, p, precision.dtype_for(given)))
+    if estimator.S is not None and (S is None or np.shape(S) != (p, p)):
+        raise InputError(f"{flow.name} needs S, a {p}×{p} estimate of xᵀAy from other rows")
+    return precision.call(flow.compiled.kernels.jit(estimator), *given)
+
+
+def estimate_rule(flow: Flow, X: Rows, Y: Rows, x: Array, y: Array, rows: Array | int) -> State:
+    """Inside compiled code: G, or a map's step, from the first `rows` rows. The rest are zero."""
+    program = program_of(flow, len(x), len(y), x.shape[1], x.dtype)
+    found = Estimator.of(flow, program)(flow.numbers, X, Y, (x, y), rows=rows)
+    return jax.tree.map(jnp.subtract, found, (x, y)) if flow.discrete else found

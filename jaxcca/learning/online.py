@@ -5,7 +5,7 @@ often far above the rest. So the learner tracks the few leading principal axes o
 view and shortens the step along those alone: a low-rank stand-in for the Riemannian metric.
 """
 
-import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,8 +14,10 @@ import numpy as np
 import optax
 from jax import Array
 
+from ..core.types import State
 from ..engine.algebra import select
-from ..flows.rules import Flow, Rival, State
+from ..flows.catalogue import FLOWS
+from ..flows.flow import Flow, Template
 from .learn import Optimizer, update
 from .minibatch import estimate_rule
 
@@ -73,10 +75,11 @@ def begin(columns: tuple[int, int], width: int, optimizer: Optimizer, seed: int)
     return Learner(zero, zero, views, state, memory, state, moments, np.array(False))
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def learn_batches(
-    flow: Flow,
+    template: Template,
+    metric: str,
     optimizer: Optimizer,
+    numbers: Sequence[Array],
     rate: float,
     learner: Learner,
     batches: tuple[Array, Array],
@@ -84,6 +87,7 @@ def learn_batches(
     rows: int,
 ) -> Learner:
     """Learn from the first `count` standardised batches, which are zero after `rows` rows."""
+    flow = template.flow(metric, numbers)
 
     def step(number: Array, learner: Learner) -> Learner:
         X, Y = (view[number] for view in batches)
@@ -129,7 +133,7 @@ def _learn_batch(
 
 
 def is_ey(flow: Flow) -> bool:
-    return isinstance(flow, Rival) and flow.name == "ey" and flow.metric == "euclidean"
+    return flow.compiled is FLOWS["ey"].compiled and flow.metric == "euclidean"
 
 
 def estimate_ey(X: Array, Y: Array, u: Array, v: Array, rows: int) -> State:

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.checks import InputError
 from ..core.precision import float64
 from ..flows.catalogue import flow as named_flow
-from ..flows.rules import Flow
+from ..flows.flow import Flow
 from . import online
 from .learn import Optimizer
 from .sketch import Sketch
@@ -133,7 +133,9 @@ class Stream:
         self, learner: online.Learner, buffers: Views, count: int, rows: int
     ) -> online.Learner:
         flow = flow_of(self.flow)
-        return online.learn_batches(flow, self.optimizer, self.rate, learner, buffers, count, rows)
+        static = flow.compiled.template, flow.metric, self.optimizer
+        learn = flow.compiled.kernels.jit(online.learn_batches, *static)
+        return learn(flow.numbers, self.rate, learner, buffers, count, rows)
 
     @property
     def _batches_to_probe(self) -> int | None:

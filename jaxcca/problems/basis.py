@@ -6,7 +6,7 @@ import functools
 import numpy as np
 import scipy.linalg
 
-from ..core.precision import EPS
+from ..core.tolerances import EPS
 from .moments import condition_of
 
 

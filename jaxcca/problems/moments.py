@@ -9,7 +9,7 @@ import scipy.linalg
 from numpy.typing import ArrayLike
 
 from ..core.checks import DataWarning, InputError, fits_in_memory
-from ..core.precision import EPS
+from ..core.tolerances import EPS
 from .views import SINGLE, column_names, paired_rows, rounding_of
 
 # Forming cross-products squares the condition number. Past this one, use QR on the rows.

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import scipy.linalg
+from numpy.typing import ArrayLike
 
 from ..core import checks
 from ..core.checks import InputError
-from ..core.precision import EPS, checked, is_traced
+from ..core.precision import checked, is_traced
+from ..core.tolerances import EPS
+from ..core.types import Numbers
 from .basis import Basis
+from .charts import Chart
 from .moments import Moments, View, condition_of, warn_left_out
 
 
@@ -24,16 +27,16 @@ class TooFewRowsError(InputError):
 class Problem:
     """A cross-covariance A (n×m) with positive definite covariances B (n×n) and C (m×m).
 
-    A problem is an immutable pytree of those three arrays, so it passes through `jit`
-    and `grad`. `views` records how data became the problem, and is otherwise None.
+    A problem is an immutable pytree, so it passes through `jit` and `grad`. Its leaves are A,
+    B and C, and then their factors, which can be more accurate than the matrices themselves.
+    The factors count only for as long as they agree with the matrices.
     """
 
-    A: Any
-    B: Any
-    C: Any
-    views: tuple[View, View] | None = None
+    A: np.ndarray
+    B: np.ndarray
+    C: np.ndarray
 
-    def __init__(self, A: Any, B: Any, C: Any) -> None:
+    def __init__(self, A: ArrayLike, B: ArrayLike, C: ArrayLike) -> None:
         A, B, C = checked(A, "A"), checked(B, "B"), checked(C, "C")
         if A.ndim != 2 or A.size == 0 or (B.shape, C.shape) != tuple((k, k) for k in A.shape):
             raise InputError(
@@ -41,13 +44,15 @@ class Problem:
                 f"got {A.shape}, {B.shape} and {C.shape}"
             )
         if is_traced(A, B, C):
-            vars(self).update(A=A, B=B, C=C)
+            vars(self).update(A=A, B=B, C=C, _carried=(0 * B, 0 * C, 0 * A))
         else:
             self._store(A.copy(), _symmetric(B, "B"), _symmetric(C, "C"))
             self.roots  # noqa: B018  (refuses a B or C that is not positive definite)
 
     @classmethod
-    def from_data(cls, X: Any, Y: Any, ridge: float | Sequence[float] = 0.0) -> "Problem":
+    def from_data(
+        cls, X: ArrayLike, Y: ArrayLike, ridge: float | Sequence[float] = 0.0
+    ) -> "Problem":
         """The problem of paired rows X and Y, each column centred and scaled to variance 1.
 
         B and C are thus correlation matrices, plus `ridge` times the identity. Constant
@@ -71,11 +76,12 @@ class Problem:
         refuse_forced_correlations(moments.rows - 1, [len(v.kept) for v in views], ridges, shape)
         warn_left_out(notes[0] + notes[1])
         (x_span, x_root), (y_span, y_root) = map(_ridged_qr, roots, ridges)
-        basis = Basis.of(x_span.T @ y_span, x_root, y_root)
+        coherence = x_span.T @ y_span
+        basis = Basis.of(coherence, x_root, y_root)
         np.minimum(basis.correlations, 1.0, out=basis.correlations)
         problem = object.__new__(cls)
         problem._store(roots[0].T @ roots[1], x_root.T @ x_root, y_root.T @ y_root)
-        vars(problem).update(basis=basis, views=views, roots=(x_root, y_root))
+        vars(problem).update(basis=basis, views=views, roots=(x_root, y_root), _coherence=coherence)
         return problem
 
     @property
@@ -90,42 +96,92 @@ class Problem:
     def basis(self) -> Basis:
         return Basis.of(self.coherence(), *self.roots)
 
-    def coherence(self) -> np.ndarray:
-        """A, whitened by the Cholesky factors `roots` of B and C."""
-        half = scipy.linalg.solve_triangular(self.roots[0], self.A, trans="T")
-        return scipy.linalg.solve_triangular(self.roots[1], half.T, trans="T").T
+    @functools.cached_property
+    def views(self) -> tuple[View, View] | None:
+        """How data became the problem; None if it was not made from data."""
+        origin = vars(self).get("_origin")
+        return origin.views if origin and np.array_equal(origin.A, self.A) else None
 
     @functools.cached_property
-    def memo(self) -> dict[Any, Any]:
-        """Results that depend on this problem, kept for as long as it lives."""
-        return {}
+    def canonical_chart(self) -> Chart:
+        return Chart.canonical(self.basis)
+
+    @functools.cached_property
+    def principal_chart(self) -> Chart:
+        return Chart.principal(self.basis)
 
     @functools.cached_property
     def roots(self) -> tuple[np.ndarray, np.ndarray]:
-        return _cholesky(self.B, "B"), _cholesky(self.C, "C")
+        """The upper Cholesky factors of B and C."""
+        carried = self._carried_factors()
+        return carried[:2] if carried else (_cholesky(self.B, "B"), _cholesky(self.C, "C"))
+
+    def coherence(self) -> np.ndarray:
+        """A, whitened by `roots`."""
+        return self._coherence
+
+    @functools.cached_property
+    def _coherence(self) -> np.ndarray:
+        carried = self._carried_factors()
+        return carried[2] if carried else whitened(np.asarray(self.A, float), *self.roots)
+
+    def _carried_factors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """The factors that came through a flattening, unless the matrices changed on the way."""
+        if "_carried" not in vars(self):
+            return None
+        P, Q, coherence = (np.asarray(factor, float) for factor in vars(self)["_carried"])
+        for left, middle, right, matrix in (
+            (P, np.eye(self.n), P, self.B),
+            (Q, np.eye(self.m), Q, self.C),
+            (P, coherence, Q, self.A),
+        ):
+            scale = np.outer(*(np.linalg.norm(root, axis=0) for root in (left, right)))
+            allowed = 8 * (self.n + self.m) * EPS * np.abs(middle).max() * scale
+            if not (np.abs(left.T @ middle @ right - np.asarray(matrix)) <= allowed).all():
+                return None
+        return P, Q, coherence
 
     def _store(self, A: np.ndarray, B: np.ndarray, C: np.ndarray) -> None:
         for matrix in (A, B, C):
             matrix.flags.writeable = False  # an edit would leave the basis stale
         vars(self).update(A=A, B=B, C=C)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a Problem cannot be changed; make a new one")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "memo"}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if not name.endswith("chart")}
 
     def __repr__(self) -> str:
         return f"Problem(n={self.n}, m={self.m})"
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any, Any], None]:
-        return (self.A, self.B, self.C), None
+    def tree_flatten(self) -> tuple[tuple[np.ndarray, ...], "_Origin"]:
+        own = vars(self)
+        factors = own.get("_carried") or (*self.roots, self._coherence)
+        views = own.get("views")
+        origin = own.get("_origin") or _Origin(views, self.A if views else None)
+        return (self.A, self.B, self.C, *factors), origin
 
     @classmethod
-    def tree_unflatten(cls, _: None, matrices: Sequence[Any]) -> "Problem":
+    def tree_unflatten(cls, origin: "_Origin", leaves: Sequence[np.ndarray]) -> "Problem":
         problem = object.__new__(cls)
-        vars(problem).update(zip("ABC", matrices, strict=True))
+        A, B, C, *factors = leaves
+        vars(problem).update(A=A, B=B, C=C, _carried=tuple(factors), _origin=origin)
         return problem
+
+
+@dataclasses.dataclass(frozen=True)
+class _Origin:
+    """A problem's views, and the A that they belong to. All compare equal, so none recompiles."""
+
+    views: tuple[View, View] | None = dataclasses.field(compare=False)
+    A: np.ndarray | None = dataclasses.field(compare=False)
+
+
+def whitened(A: Numbers, P: Numbers, Q: Numbers) -> Numbers:
+    """P⁻ᵀAQ⁻¹, for upper triangular P and Q."""
+    solve = (jax.scipy if is_traced(A, P, Q) else scipy).linalg.solve_triangular
+    return solve(Q, solve(P, A, trans="T").T, trans="T").T
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +202,7 @@ def solve(problem: Problem, p: int | None = None) -> Solution:
 
 
 def planted(
-    correlations: Any,
+    correlations: ArrayLike,
     n: int | None = None,
     condition: float = 1.0,
     seed: int | Sequence[int] = 0,
@@ -161,7 +217,9 @@ def planted(
     """
     rho = np.sort(checks.real_array(correlations, "correlations", ndim=1))[::-1]
     if not len(rho) or rho[-1] < 0 or rho[0] > 1:
-        raise InputError(f"correlations must be one or more numbers in [0, 1]; got {correlations}")
+        raise InputError(
+            f"correlations must be one or more numbers in [0, 1]; got {correlations!r}"
+        )
     n = checks.whole_number(len(rho) if n is None else n, "n", least=len(rho))
     m = checks.whole_number(len(rho) if m is None else m, "m", least=len(rho))
     if not 1 <= checks.positive(condition, "condition") <= 1e12:
@@ -175,9 +233,10 @@ def planted(
     return Problem(P[:, : len(rho)] * rho @ Q[:, : len(rho)].T, P @ P.T, Q @ Q.T)
 
 
-def check_problem_size(n: int, m: int) -> None:
+def check_problem_size(n: int, m: int, count: int = 1) -> None:
+    what = "a problem" if count == 1 else f"a set of {count:,} problems"
     checks.fits_in_memory(
-        100 * (n**2 + m**2), f"a problem with n = {n:,} and m = {m:,}", "choose a smaller one"
+        100 * count * (n**2 + m**2), f"{what} with n = {n:,} and m = {m:,}", "choose a smaller one"
     )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.checks import InputError, real_array
-from ..core.precision import EPS
+from ..core.tolerances import EPS
 
 if TYPE_CHECKING:
     import pandas as pd

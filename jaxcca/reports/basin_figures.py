@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from ..analysis.basins import (
     BasinMap,
@@ -15,9 +16,9 @@ from ..analysis.basins import (
     uncertain_shares,
     uncertainty_exponent,
 )
-from ..analysis.equilibria import equilibrium
+from ..analysis.stability import stability
 from ..core import checks
-from ..flows.rules import Flow
+from ..flows.flow import Flow
 from ..problems.problem import Problem
 from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, panels, plain
 
@@ -42,7 +43,9 @@ def basins(found: BasinMap, by: str = "outcome") -> Figure:
     else:
         labels, codes = np.unique(getattr(found, by), return_inverse=True)
         # Beside sign patterns, outcomes take greys, so that no colour means two things.
-        greys = dict(zip(OUTCOME_COLOURS, map(str, np.linspace(0.9, 0, 8)), strict=True))
+        greys = dict(
+            zip(OUTCOME_COLOURS, map(str, np.linspace(0.9, 0, len(OUTCOME_COLOURS))), strict=True)
+        )
         named, others = (
             OUTCOME_COLOURS if by == "outcome" else greys,
             matplotlib.color_sequences["tab20"],
@@ -63,7 +66,7 @@ def basins(found: BasinMap, by: str = "outcome") -> Figure:
     return figure
 
 
-def uncertainty(labels: Any) -> Figure:
+def uncertainty(labels: ArrayLike) -> Figure:
     """The power law behind the uncertainty exponent, and the basin entropies by box size."""
     figure, (law, entropy) = panels(2, size=(4, 3.2))
     distances, shares = uncertain_shares(labels)
@@ -82,7 +85,8 @@ def uncertainty(labels: Any) -> Figure:
 
 def shock(flow: Flow, problem: Problem, found: Shock, size: int = 120) -> Figure:
     """The basins on a plane through the optimum and the smallest failure found."""
-    x, y = equilibrium(flow, problem, range(found.x0.shape[1]))
+    solution = stability(flow, problem, found.x0.shape[1])
+    x, y = solution.x, solution.y
     towards = (found.x0 - x) / found.size, (found.y0 - y) / found.size
     figure = basins(basin_map(flow, problem, (x, y), towards, extent=2 * found.size, size=size))
     axes = figure.axes[0]

@@ -1,16 +1,28 @@
 """The figures of the reproduction and audit reports."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..claims.counterexample import Counterexample
 from ..claims.experiments import Result, Verdict
 from ..claims.properties import KINDS
 from ..core.names import OUTCOMES
-from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, line_style, logarithmic, panels, plain
+from .style import (
+    BLUE,
+    GREY,
+    OUTCOME_COLOURS,
+    RED,
+    Style,
+    legend,
+    line_style,
+    logarithmic,
+    panels,
+    plain,
+)
 
 _VERDICT_COLOURS = {"supported": BLUE, "refuted": RED, "untested": GREY}
 
@@ -20,7 +32,7 @@ def verdict_grid(verdicts: Sequence[Verdict]) -> Figure:
     figure, (axes,) = panels(size=(10, 2.6))
     for found in verdicts:
         row = {"riemannian": 1, "euclidean": 0, None: 0.5}[found.metric]
-        style = {
+        style: Style = {
             "marker": "X" if found.refutation else "o",
             "color": _VERDICT_COLOURS[found.verdict],
         }
@@ -56,7 +68,8 @@ def evidence(groups: Sequence[tuple[str, Sequence[Result]]]) -> Figure:
     return figure
 
 
-def _motion(axes: Any, found: Any) -> None:
+def _motion(axes: Axes, found: Counterexample) -> None:
+    assert found.finding.curve is not None
     t, values, label = found.finding.curve
     shown = slice(None)
     if found.cases.kind in ("lyapunov", "exit"):  # zoom in on the misbehaviour
@@ -68,7 +81,7 @@ def _motion(axes: Any, found: Any) -> None:
     axes.locator_params(nbins=5)
 
 
-def _measured(axes: Any, results: Sequence[Result], colour: str) -> None:
+def _measured(axes: Axes, results: Sequence[Result], colour: str) -> None:
     results = [result for result in results if result.check.kind == results[0].check.kind]
     for row, result in enumerate(results):
         values = np.sort(result.values[np.isfinite(result.values)])

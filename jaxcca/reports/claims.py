@@ -1,4 +1,4 @@
-"""Run `reproduce` or `audit`, and write its report."""
+"""Run `reproduce`, and write its report."""
 
 import dataclasses
 import json
@@ -8,18 +8,18 @@ from typing import Any
 
 import pandas as pd
 
-from ..claims import audit as auditing
 from ..claims import reproduce as reproducing
-from ..claims.experiments import Result, Setting, Verdict
-from ..claims.tables import equilibrium_summary
+from ..claims.experiments import Result, Verdict
+from ..claims.setting import Setting
 from ..core import checks
+from ..core.intervals import failure_bound
 from ..core.names import OPTIMAL
-from ..flows.catalogue import PAPER_FLOWS
-from ..flows.rules import Flow
+from ..flows.catalogue import PAPER_FLOWS, whole_equation
+from ..flows.flow import Flow
 from ..studies.tasks import environment
 from ..tables.writing import write_atomically, write_csv
 from . import claim_figures
-from .page import number, save_figures, write_page
+from .page import save_figures, write_page
 
 
 def reproduce(
@@ -38,8 +38,8 @@ def reproduce(
     replaced = {
         checks.one_of(name, "flow", PAPER_FLOWS): flow for name, flow in (flows or {}).items()
     }
-    setting = dataclasses.replace(_setting(seed, thorough), flows=PAPER_FLOWS | replaced)
-    folder = _claimed(out, "claims.json")
+    setting = dataclasses.replace(setting_for(seed, thorough), flows=PAPER_FLOWS | replaced)
+    folder = claimed_folder(out, "claims.json")
     found = reproducing.reproduce(setting, [only] if isinstance(only, str) else only)
     records = [_record(verdict, folder) for verdict in found.verdicts]
     if folder:
@@ -48,77 +48,11 @@ def reproduce(
     return records
 
 
-def audit(
-    flow: Flow, out: str | Path | None = None, *, seed: int = 0, thorough: bool = False
-) -> auditing.Audit:
-    """Check a rule: its equilibria, outcomes, rate, Euler step, and any counterexamples.
-
-    With `out`, also write the report there.
-    """
-    folder = _claimed(out, "audit.json")
-    found = auditing.audit(flow, _setting(seed, thorough))
-    if folder is None:
-        return found
-    results = [
-        _result(result, folder, f"{k}-{result.check.kind}")
-        for k, result in enumerate(found.checks, 1)
-    ]
-    summary = audit_summary(found)
-    record = {
-        "flow": flow.name,
-        "metric": flow.metric,
-        "seed": seed,
-        "summary": summary,
-        "checks": results,
-    }
-    record |= {
-        name: json.loads(getattr(found, name).to_json(orient="records"))
-        for name in ("shares", "rates")
-    }
-    write_atomically(folder / "audit.json", json.dumps(record, indent=1, ensure_ascii=False))
-    write_csv(folder / "equilibria.csv", found.equilibria)
-    figures = {"shares": claim_figures.region_shares(found.shares)}
-    if refuting := {r.check.kind: [r] for r in reversed(found.checks) if r.counterexample}:
-        figures["counterexamples"] = claim_figures.evidence(list(refuting.items()))
-    table = found.equilibria
-    write_page(
-        folder / "report.html",
-        "audit.html",
-        title=f"Audit of {flow.name}, {flow.metric}",
-        audit=found,
-        summary=summary,
-        census=pd.DataFrame([equilibrium_summary(table)]),
-        stable=table[table["verdict"].str.match("stable|inconclusive")].drop(columns="agrees"),
-        shares=found.shares[found.shares["count"] > 0],
-        results=results,
-        images=save_figures(folder, figures),
-        environment=environment(),
-    )
-    return found
-
-
-def audit_summary(found: auditing.Audit) -> dict[str, str]:
-    census, own = equilibrium_summary(found.equilibria), found.rates.iloc[0]
-    summary = {
-        "finds": found.finds,
-        "optimum": census["optimum"],
-        "stable equilibria": f"{census['stable']} of {census['equilibria']}",
-    }
-    for region, rows in found.shares.groupby("region"):
-        optimal = rows[rows["outcome"].isin(OPTIMAL)]["count"].sum()
-        summary[f"optimal from {region}"] = f"{optimal:,} of {rows['count'].sum():,} starts"
-    return summary | {
-        "rate": ", ".join(f"{number(own[f'{k} rate'])} {k}" for k in ("measured", "predicted")),
-        "largest Euler step": number(found.max_step),
-        "counterexamples": ", ".join(found.counterexamples) or "none found",
-    }
-
-
-def _setting(seed: int, thorough: bool) -> Setting:
+def setting_for(seed: int, thorough: bool) -> Setting:
     return Setting.of(checks.whole_number(seed, "seed", 0), thorough=thorough)
 
 
-def _claimed(out: str | Path | None, marker: str) -> Path | None:
+def claimed_folder(out: str | Path | None, marker: str) -> Path | None:
     """The folder, made before any work is done. It must not hold another command's report."""
     if out is None:
         return None
@@ -129,11 +63,15 @@ def _claimed(out: str | Path | None, marker: str) -> Path | None:
     return folder
 
 
-def _result(result: Result, folder: Path | None, stem: str) -> dict[str, Any]:
+def result_record(result: Result, folder: Path | None, stem: str) -> dict[str, Any]:
     record: dict[str, Any] = {
         "flow": result.subject,
         "test": result.check.kind,
         "tried": result.tried,
+        "independent_draws": result.draws,
+        "failure_rate_bound": failure_bound(result.draws)
+        if result.draws and not result.counterexample
+        else None,
     }
     found, file = result.counterexample, f"counterexamples/{stem}.json"
     if found and folder:
@@ -147,7 +85,7 @@ def _result(result: Result, folder: Path | None, stem: str) -> dict[str, Any]:
 def _record(verdict: Verdict, folder: Path | None) -> dict[str, Any]:
     stem = "-".join(filter(None, (verdict.claim.id, verdict.metric)))
     results = [
-        _result(result, folder, f"{stem}-{k}") for k, result in enumerate(verdict.results, 1)
+        result_record(result, folder, f"{stem}-{k}") for k, result in enumerate(verdict.results, 1)
     ]
     return {
         "id": verdict.claim.id,
@@ -156,6 +94,7 @@ def _record(verdict: Verdict, folder: Path | None) -> dict[str, Any]:
         "claim": verdict.claim.statement,
         "evidence": verdict.evidence,
         "trials": verdict.trials,
+        "independent_draws": verdict.draws,
         "failure_rate_bound": verdict.failure_rate_bound,
         "counterexample": next(
             filter(None, (result["counterexample"] for result in results)), None
@@ -180,7 +119,7 @@ def _write_reproduction(
             if name
         )
         flows = {name: found.setting.flows[name] for name in names}
-        equations = {k: ", ".join(filter(None, (f.form, f.equation))) for k, f in flows.items()}
+        equations = {name: whole_equation(flow) for name, flow in flows.items()}
         claims.append(
             (claim, equations, [record for record in records if record["id"] == claim.id])
         )
@@ -230,7 +169,7 @@ def _rank_table(ranks: pd.DataFrame) -> pd.DataFrame:
     def listed(counts: dict[str, int]) -> str:
         return ", ".join(f"{name} {count}" for name, count in counts.items())
 
-    def exact(row: Any) -> str:
+    def exact(row: pd.Series) -> str:
         if pd.isna(row["keeps_rank"]):
             return "undefined"
         if not row["keeps_rank"]:

@@ -1,7 +1,6 @@
 """A study's summary.csv, report.html and terminal table."""
 
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import tomli_w
@@ -11,7 +10,7 @@ from ..core.names import OUTCOMES
 from ..studies.results import Results
 from ..tables.writing import write_csv
 from .page import number, save_figures, write_page
-from .study_figures import study_figures
+from .study_figures import cell_names, study_figures
 
 _PAGE_ROWS = 500
 
@@ -26,7 +25,9 @@ def report(results: Results | str | Path) -> Path:
         results.path / "report.html",
         "study.html",
         title=results.path.resolve().name,
+        disagreements=disagreement_lines(results, _PAGE_ROWS),
         headline=headline(results),
+        older_labels=results.format == 1,
         table=overview(results, _PAGE_ROWS),
         cells=len(results.config),
         failures=list(results.failures.items())[:_PAGE_ROWS],
@@ -36,6 +37,18 @@ def report(results: Results | str | Path) -> Path:
         environments=results.environments,
     )
     return results.path / "report.html"
+
+
+def disagreement_lines(results: Results, limit: int = 10) -> list[str]:
+    """A heading, and a line for each of the first such cells; nothing if there are none."""
+    if not (found := results.disagreements):
+        return []
+    names = cell_names(results, results.summary.loc[list(found)[:limit]])
+    return [
+        f"The verdict and the runs disagree in {len(found):,} cell{'s' * (len(found) > 1)}:",
+        *(f"Cell {cell} ({name}): {found[cell]}." for cell, name in names.items()),
+        *[f"… and {len(found) - limit:,} more."] * (len(found) > limit),
+    ]
 
 
 def headline(results: Results) -> str:
@@ -76,7 +89,7 @@ def correlation_lines(results: Results) -> list[str]:
     ]
 
 
-def _shares(row: Any) -> str:
+def _shares(row: pd.Series) -> str:
     lines = []
     for name in (name for name in OUTCOMES if row[name]):
         low, high = wilson(row[name], row["starts"])

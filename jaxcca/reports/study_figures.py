@@ -2,21 +2,35 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.colors import TwoSlopeNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import Circle
 
 from ..core.intervals import wilson
 from ..core.names import OPTIMAL, OUTCOMES
 from ..studies.results import TIME_COLUMNS, Results
+from ..studies.tasks import Note
 from .page import number
-from .style import BLUE, GREY, OUTCOME_COLOURS, RED, legend, line_style, logarithmic, panels, plain
+from .style import (
+    BLUE,
+    GREY,
+    OUTCOME_COLOURS,
+    RED,
+    Style,
+    legend,
+    line_style,
+    logarithmic,
+    panels,
+    plain,
+)
 
 _MAX_NAMED_CELLS = 40
 _MAX_FACETS = 12
+_DISAGREES = "verdict and runs disagree"
 _MAPS = {
     "optimal": ("share optimal", "The share of starts that find the leading subspace"),
     "stable": ("share stable", "The share of cells whose optimum is found stable"),
@@ -30,9 +44,10 @@ def study_figures(results: Results) -> Iterator[Captioned]:
     """Each figure that the results so far allow, with its name and caption."""
     table = results.summary[results.summary["verdict"].ne("") | results.summary["starts"].gt(0)]
     axes = [key for key, options in results.config.axes.items() if len(options) > 1]
-    names = table[axes or ["flow", "metric"]].apply(_cell_name, axis=1) if len(table) else ""
     table = table.assign(
-        name=names,
+        rate_predicted=table["rate_predicted"].replace([np.inf, -np.inf], np.nan),
+        name=cell_names(results, table),
+        disagrees=table["cell"].isin(results.disagreements),
         optimal=table[list(OPTIMAL)].sum(axis=1) / table["starts"],
         stable=table["verdict"].str.startswith("stable").astype(float),
     )
@@ -50,13 +65,15 @@ def study_figures(results: Results) -> Iterator[Captioned]:
         if set(keys) & {"flow", "metric"} and len(set(grid) - {"flow", "metric"}) > 1:
             continue  # those two already split the other maps into panels
         for column, (label, what) in _MAPS.items():
-            source = table.dropna(subset=column)
-            if len(source) and (column != "stable" or source[column].min() < 1):
-                figure = _heat_maps(source, keys, column, label)
+            if table[column].notna().any() and (column != "stable" or table[column].min() < 1):
+                figure = _heat_maps(table, keys, column, label)
                 yield f"map-{column}-{keys[0]}-{keys[1]}", f"{what}, over the other keys.", figure
-    if len(rated := table[(table["rate_measured"] > 0) & (table["rate_predicted"] > 0)]):
-        caption = "Each cell's median measured decay rate, against the rate from its linearisation."
-        yield "rates", caption, _rates(rated)
+    if (surveyed[["rate_measured", "rate_predicted"]] > 0).any(axis=None):
+        caption = (
+            "Each cell's median measured decay rate, against the rate from its linearisation. "
+            "A cell that has no such rate, or no positive one, lies on the edge."
+        )
+        yield "rates", caption, _rates(surveyed)
     if len(timed := table[table["time_q05"] > 0]):
         caption = (
             "Settle times of the runs that found the optimum: median, middle half, middle 90%."
@@ -68,7 +85,11 @@ def study_figures(results: Results) -> Iterator[Captioned]:
             "The residual along a few runs. The dashed line has the predicted slope.",
             _curves,
         ),
-        ("spectrum", "Eigenvalues of the Jacobian at the optimum.", _spectrum),
+        (
+            "spectrum",
+            "Eigenvalues at the rule's solution. A map's are stable inside the circle.",
+            _spectrum,
+        ),
     ):
         cells = [cell for cell in table["cell"] if name in results.notes[cell]]
         if cells:
@@ -79,6 +100,13 @@ def study_figures(results: Results) -> Iterator[Captioned]:
                     plain(table["name"][cell]).replace(", ", "\n", len(axes) > 2), fontsize=8
                 )
             yield name, caption, figure
+
+
+def cell_names(results: Results, table: pd.DataFrame) -> pd.Series:
+    """For rows of the summary."""
+    axes = [key for key, options in results.config.axes.items() if len(options) > 1]
+    keys = table[axes or ["flow", "metric"]]
+    return keys.apply(_cell_name, axis=1) if len(table) else pd.Series(dtype=str)
 
 
 def _cell_name(keys: pd.Series) -> str:
@@ -98,7 +126,7 @@ def _by_rule(table: pd.DataFrame, *shown: str) -> list[tuple[str, pd.DataFrame]]
     return [(plain(", ".join(name)), part) for name, part in table.groupby(keys, sort=False)]
 
 
-def _name_rows(axes: Any, table: pd.DataFrame) -> None:
+def _name_rows(axes: Axes, table: pd.DataFrame) -> None:
     if len(table) <= _MAX_NAMED_CELLS:
         axes.set_yticks(table.index, map(plain, table["name"]))
     else:
@@ -134,7 +162,7 @@ def _along(table: pd.DataFrame, key: str) -> Figure:
         )
         distinct = distinct[totals.index]
         x = totals.index.map(places) + (0 if numeric else 0.5 * ((index + 0.5) / len(groups) - 0.5))
-        style = line_style(index) | {"linestyle": "-" if numeric else "", "linewidth": 1}
+        style: Style = line_style(index) | {"linestyle": "-" if numeric else "", "linewidth": 1}
         for panel, name in zip(axes, seen, strict=False):
             share = totals[name] / totals["starts"]
             panel.plot(x, share, **style)
@@ -171,7 +199,7 @@ def _spans_decades(values: pd.Series) -> bool:
 def _heat_maps(table: pd.DataFrame, keys: tuple[str, ...], column: str, quantity: str) -> Figure:
     groups = _by_rule(table, *keys)[:_MAX_FACETS]
     figure, axes = panels(len(groups), 3, (3.5, 3.0))
-    colours: dict[str, Any] = {"vmin": 0, "vmax": 1}
+    colours: Style = {"vmin": 0, "vmax": 1}
     if column == "rate_predicted":
         low, high = table[column].min(), table[column].max()
         colours = {
@@ -182,7 +210,7 @@ def _heat_maps(table: pd.DataFrame, keys: tuple[str, ...], column: str, quantity
         if low < 0:
             colours = {"cmap": "RdBu", "norm": TwoSlopeNorm(0, low, max(high, 1e-12))}
     for panel, (label, part) in zip(axes, groups, strict=True):
-        grid = part.pivot_table(column, index=keys[1], columns=keys[0], sort=False)
+        grid = part.pivot_table(column, index=keys[1], columns=keys[0], sort=False, dropna=False)
         image = panel.imshow(
             grid, origin="lower", aspect="auto", interpolation="nearest", **colours
         )
@@ -192,25 +220,32 @@ def _heat_maps(table: pd.DataFrame, keys: tuple[str, ...], column: str, quantity
                 range(len(values))[::step], [plain(number(v))[-20:] for v in values[::step]]
             )
             axis.set_label_text(values.name, fontsize=9)
+        odd = part[part["disagrees"]]
+        places = grid.columns.get_indexer(odd[keys[0]]), grid.index.get_indexer(odd[keys[1]])
+        if len(odd):
+            panel.plot(*places, "x", color=RED, markersize=5, label=_DISAGREES)
         panel.tick_params("x", rotation=45)
         panel.set_title(label, fontsize=9)
     figure.colorbar(image, ax=axes, label=quantity)
+    legend(figure)
     return figure
 
 
 def _rates(table: pd.DataFrame) -> Figure:
     figure, (axes,) = panels(size=(6, 4.2))
+    rates = table[["rate_predicted", "rate_measured"]]
+    rates = rates.where((rates > 0) & np.isfinite(rates))
+    low, high = np.nan_to_num([0.8 * rates.min(axis=None), 1.25 * rates.max(axis=None)], nan=1)
+    edge = low / 2 if rates.isna().any(axis=None) else low
+    rates = rates.fillna(edge)
     for index, (label, part) in enumerate(_by_rule(table)):
-        axes.plot(
-            part["rate_predicted"],
-            part["rate_measured"],
-            linestyle="",
-            label=label,
-            **line_style(index),
-        )
-    ends = np.array([0.8, 1.25]) * table["rate_predicted"].agg(["min", "max"]).to_numpy()
-    axes.plot(ends, ends, color=GREY, linewidth=1, zorder=0)
-    axes.set(xlabel="predicted rate", ylabel="measured rate")
+        style: Style = line_style(index) | {"linestyle": "", "clip_on": False}
+        axes.plot(*rates.loc[part.index].to_numpy().T, label=label, **style)
+    if table["disagrees"].any():
+        ring: Style = {"markerfacecolor": "none", "markersize": 11, "color": RED, "clip_on": False}
+        axes.plot(*rates[table["disagrees"]].to_numpy().T, "o", label=_DISAGREES, **ring)
+    axes.plot([low, high], [low, high], color=GREY, linewidth=1, zorder=0)
+    axes.set(xlabel="predicted rate", ylabel="measured rate", xlim=(edge, high), ylim=(edge, high))
     logarithmic(axes, "x")
     logarithmic(axes, "y")
     legend(figure)
@@ -230,12 +265,12 @@ def _settle_times(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def _curves(axes: Any, note: dict[str, Any]) -> None:
+def _curves(axes: Axes, note: Note) -> None:
     t, residual, tol = (np.array(note["curves"][name]) for name in ("t", "residual", "tol"))
     with np.errstate(divide="ignore"):
         height = np.log10(residual)
     axes.plot(t, height, color=BLUE, linewidth=0.7)
-    if note.get("rate_predicted", 0) > 0:
+    if 0 < note.get("rate_predicted", 0) < np.inf:
         # Anchored a decade above the slowest run's end, so that the slopes can be compared.
         axes.plot(
             t,
@@ -249,11 +284,14 @@ def _curves(axes: Any, note: dict[str, Any]) -> None:
     axes.locator_params(nbins=4)
 
 
-def _spectrum(axes: Any, note: dict[str, Any]) -> None:
-    axes.axvline(0, color=GREY, linewidth=1)
+def _spectrum(axes: Axes, note: Note) -> None:
     real, imaginary = note["spectrum"]
+    if note.get("discrete"):
+        axes.add_patch(Circle((0, 0), 1, fill=False, color=GREY, linewidth=1))
+    else:
+        axes.axvline(0, color=GREY, linewidth=1)
     axes.plot(real, imaginary, ".", color=BLUE, markersize=4)
-    reach = max(np.abs(imaginary).max(), 0.1 * np.abs(real).max(), 1e-12)
+    reach = max(np.abs(imaginary).max(), 0.1 * np.abs(real).max(), note.get("discrete") or 1e-12)
     axes.set_ylim(-1.2 * reach, 1.2 * reach)
     axes.set_xlabel(f"real part ({note['verdict']})", fontsize=8)
     axes.set_ylabel("imaginary part", fontsize=8)

@@ -4,30 +4,32 @@ import math
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from ..core.names import OUTCOMES
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-_PALETTE = ["#0072B2", "#56B4E9", "#009E73", "#F0E442", "#CC79A7", "#D55E00", "#E69F00", "#999999"]
-OUTCOME_COLOURS = dict(zip(OUTCOMES, _PALETTE, strict=True))
-BLUE, RED, GREY = _PALETTE[0], _PALETTE[5], _PALETTE[7]
+# Okabe and Ito's palette and Tol's indigo, which colour-blind readers can tell apart.
+BLUE, RED, GREY = "#0072B2", "#D55E00", "#999999"
+_PALETTE = [BLUE, "#56B4E9", "#332288", "#009E73", "#F0E442", "#000000", "#CC79A7", RED, "#E69F00"]
+OUTCOME_COLOURS = dict(zip(OUTCOMES, [*_PALETTE, GREY], strict=True))
+Style = dict[str, Any]  # Matplotlib's keyword arguments
 
 
-def line_style(index: int) -> dict[str, Any]:
+def line_style(index: int) -> Style:
     colour = matplotlib.color_sequences["tab10"][index % 10]
     return {"color": colour, "marker": "os^vDPX"[index % 7], "markersize": 4}
 
 
-def plain(text: Any) -> str:
+def plain(text: object) -> str:
     """Users' text, which Matplotlib must not read as mathematics or as a hidden label."""
     return str(text).replace("$", r"\$").replace("_", "\u200b_", str(text).startswith("_"))
 
 
 def panels(
     count: int = 1, columns: int = 3, size: tuple[float, float] = (3.4, 2.7), **options: Any
-) -> tuple[Figure, list[Any]]:
+) -> tuple[Figure, list[Axes]]:
     """A figure outside pyplot's global state, and its `count` axes."""
     columns = min(count, columns)
     rows = math.ceil(count / columns)
@@ -41,7 +43,7 @@ def panels(
     return figure, axes[:count]
 
 
-def logarithmic(axes: Any, which: str) -> None:
+def logarithmic(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     low, high = getattr(axes, f"get_{which}lim")()
     if high > 20 * low:  # minor ticks take most of the time that a figure needs

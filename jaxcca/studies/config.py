@@ -15,8 +15,8 @@ import numpy as np
 import pydantic
 from pydantic import Field
 
-from ..analysis.survey import MAX_STEPS, RTOL
 from ..core.checks import InputError
+from ..core.tolerances import MAX_STEPS, RTOL
 
 MAX_CELLS = 250_000
 # No key needs more than five levels.
@@ -108,6 +108,7 @@ class Cell(_Section):
     problem: ProblemConfig
     starts: StartsConfig = StartsConfig()
     solver: SolverConfig = SolverConfig()
+    parameters: dict[str, float | list[float] | list[list[float]]] | None = None
 
     @property
     def count(self) -> int:
@@ -119,7 +120,9 @@ _SECTIONS: dict[str, type[_Section]] = {
     "starts": StartsConfig,
     "solver": SolverConfig,
 }
-KEYS = [name for name in Cell.model_fields if name not in _SECTIONS] + [
+# Each rule names its own.
+PARAMETERS = "parameters."
+KEYS = [name for name in Cell.model_fields if name not in (*_SECTIONS, "parameters")] + [
     f"{section}.{name}" for section, model in _SECTIONS.items() for name in model.model_fields
 ]
 _WHOLE_KEYS = ("p", "seed", "repeat", "problem.n", "problem.m", "starts.count", "solver.max_steps")
@@ -183,13 +186,7 @@ def read_config(source: str | Path | Mapping[str, object], overrides: Sequence[s
         folder = Path(source).resolve().parent
     flat = _flattened(document)
     for override in overrides:
-        key, equals, text = (part.strip() for part in override.partition("="))
-        if not equals:
-            raise InputError(f"an override must be KEY=VALUE; got {override!r}")
-        try:
-            value = _parsed(f"value = {text}", f"--set {key}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = text  # a bare word
+        key, value = read_assignment(override)
         if key.count(".") > _MAX_DEPTH:
             raise _too_deep(f"--set {key[:40]}…")
         if key in ("problem.file", "problem.y_file") and isinstance(value, str):
@@ -197,6 +194,17 @@ def read_config(source: str | Path | Mapping[str, object], overrides: Sequence[s
         flat.pop(f"sweep.{key.lower()}", None)
         flat |= _flattened({key: value})
     return _resolved(flat, folder)
+
+
+def read_assignment(text: str) -> tuple[str, Any]:
+    """KEY=VALUE, where the value is TOML or a bare word."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise InputError(f"an override must be KEY=VALUE; got {text!r}")
+    try:
+        return key, _parsed(f"value = {value}", f"--set {key}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value
 
 
 def _parsed(text: str, name: str) -> dict[str, Any]:
@@ -255,12 +263,16 @@ def _resolved(flat: dict[str, Any], folder: Path) -> Config:
 
 def _check_key(key: str) -> None:
     bare = key.removeprefix("sweep.")
-    if bare in KEYS:
+    if bare in KEYS or (bare.startswith(PARAMETERS) and bare.count(".") == 1):
         return
-    if bare in _SECTIONS or bare == "sweep":
+    if bare in (*_SECTIONS, "parameters", "sweep"):
         raise InputError(f"{key}: must be a table, written [{bare}]")
     section = bare.rpartition(".")[0]
-    allowed = [k for k in KEYS if k.rpartition(".")[0] == section] if section in _SECTIONS else KEYS
+    allowed = (
+        [k for k in KEYS if k.rpartition(".")[0] == section]
+        if section in _SECTIONS
+        else [*KEYS, f"{PARAMETERS}NAME"]
+    )
     close = [k for k in KEYS if k.endswith(f".{bare}")] or difflib.get_close_matches(
         bare, [*KEYS, "repeats"], 1
     )
@@ -313,7 +325,9 @@ def _validated(flat: Mapping[str, object]) -> Cell:
         return Cell.model_validate({"problem": {}} | _nested(flat))
     except pydantic.ValidationError as failure:
         error = failure.errors()[0]
-        key = ".".join(map(str, error["loc"][: 2 if error["loc"][0] in _SECTIONS else 1]))
+        key = ".".join(
+            map(str, error["loc"][: 2 if error["loc"][0] in (*_SECTIONS, "parameters") else 1])
+        )
         message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if error["type"] == "missing":
             message = "is required: the number of canonical pairs, 1 or more"

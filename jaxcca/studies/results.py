@@ -11,10 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..analysis.stability import disagreement
 from ..analysis.survey import Runs
 from ..core.checks import InputError
 from ..core.names import OPTIMAL, OUTCOMES
-from ..flows.rules import Flow
+from ..flows.flow import Flow
 from ..problems.problem import Problem
 from .folder import Folder
 from .study import Study
@@ -97,6 +98,16 @@ class Results:
     def failures(self) -> dict[int, str]:
         return {cell: note["error"] for cell, note in self.notes.items() if "error" in note}
 
+    @property
+    def disagreements(self) -> dict[int, str]:
+        """The cells in which the verdict and the runs tell different stories."""
+        optimal, starts = self._counts[:, : len(OPTIMAL)].sum(axis=1), self._counts.sum(axis=1)
+        found = {
+            cell: disagreement(note.get("verdict", ""), optimal[cell], starts[cell])
+            for cell, note in sorted(self.notes.items())
+        }
+        return {cell: text for cell, text in found.items() if text}
+
     def replay(self, row: pd.Series | Mapping[str, int]) -> Replay:
         """Rebuild and rerun the start in a row of `starts`, or in {"cell": …, "start": …}."""
         index, start = int(row["cell"]), int(row["start"])
@@ -153,8 +164,3 @@ class Results:
         for cell in list(held):
             finish(cell)
         return found
-
-
-def load(path: str | Path) -> Results:
-    """Open the result folder of `jaxcca run`. A damaged file is refused, by name."""
-    return Results(path)

@@ -11,8 +11,8 @@ from ..analysis.survey import Runs, survey
 from ..core import checks
 from ..core.checks import InputError
 from ..core.user_code import code_of
-from ..flows.lookup import find_flow
-from ..flows.rules import Flow
+from ..flows.flow import Flow
+from ..flows.lookup import find_flow, with_values
 from ..flows.starts import sample
 from ..problems.moments import Moments
 from ..problems.problem import Problem, check_problem_size, planted
@@ -39,8 +39,9 @@ class Study:
         """Load everything and refuse what cannot run."""
         flows, digests, modules = {}, {}, []
         helpers: dict[str, str] = {}
+        values = config.cell(0).parameters or {}
         for name in (cell.flow for cell in config.distinct("flow")):
-            flows[name], module = find_flow(name, config.folder)
+            flows[name], module = find_flow(name, config.folder, values)
             if not module:
                 continue
             modules.append(module.__name__)
@@ -52,6 +53,10 @@ class Study:
                 helpers |= {f"{key}.py, which {name} imports": found[key] for key in sorted(found)}
             elif getattr(module, "__file__", None):
                 digests[name] = _digest(str(module.__file__))
+        known = {name.lower() for flow in flows.values() for name in flow.parameters}
+        for name in values.keys() - known:
+            offered = f"they have {', '.join(sorted(known))}" if known else "they have none"
+            raise InputError(f"parameters.{name}: no flow of this study has it; {offered}")
         data = {}
         for cell in config.distinct(*_DATA_KEYS):
             if cell.problem.file or cell.problem.dataset:
@@ -62,7 +67,7 @@ class Study:
 
     def flow(self, cell: Cell) -> Flow:
         flow = self.flows[cell.flow]
-        return flow.with_metric(cell.metric or flow.metric)
+        return with_values(flow.with_metric(cell.metric or flow.metric), cell.parameters or {})
 
     def problem(self, cell: Cell) -> Problem:
         spec = cell.problem

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..analysis.equilibria import equilibrium
-from ..analysis.linearization import linearize
+from ..analysis.stability import at_solution
 from ..analysis.survey import Runs, snapshots
 from ..core.checks import InputError
 from ..core.names import OUTCOMES
 from ..engine.dispatch import current_device
+from ..flows.dynamics import Dynamics
 from ..flows.measures import captured
 from ..problems.problem import solve
 from .config import Cell, Config
@@ -103,7 +103,7 @@ def compute(study: Study, pieces: Sequence[Piece]) -> Part:
             note["metric"] = study.flow(cell).metric
             illustrate = piece.first == 0 and _is_illustrated(piece.cell, len(study.config))
             if piece.first == 0:
-                note |= _theory(study, cell, illustrate)
+                note |= _linearization(study, cell, illustrate)
             if piece.size:
                 x0, y0 = study.starts(cell, piece.first, piece.size)
                 runs = study.survey(cell, x0, y0)
@@ -124,17 +124,13 @@ def _is_illustrated(index: int, cells: int) -> bool:
     return index in np.linspace(0, cells - 1, _ILLUSTRATED_CELLS).round()
 
 
-def _theory(study: Study, cell: Cell, illustrate: bool) -> Note:
-    flow, problem = study.flow(cell), study.problem(cell)
-    exact = solve(problem, cell.p)
-    note: Note = {"exact": exact.correlations.tolist()}
-    if flow.theory is None:  # a broken rule fails the cell here, and not as "no equilibrium"
-        flow(problem, exact.x, exact.y)
-    try:
-        found = linearize(flow, problem, *equilibrium(flow, problem, range(cell.p)))
-    except InputError:
+def _linearization(study: Study, cell: Cell, illustrate: bool) -> Note:
+    dynamics = Dynamics(study.flow(cell), study.problem(cell), cell.p)
+    note: Note = {"exact": solve(dynamics.problem, cell.p).correlations.tolist()}
+    if (found := at_solution(dynamics)) is None:
         return note | {"verdict": "no equilibrium"}
-    if illustrate and (problem.n + problem.m) * cell.p <= _MAX_DRAWN_SPECTRUM:
+    if illustrate and dynamics.size <= _MAX_DRAWN_SPECTRUM:
+        note["discrete"] = dynamics.flow.discrete
         note["spectrum"] = [found.eigenvalues.real.tolist(), found.eigenvalues.imag.tolist()]
     return note | {"verdict": found.verdict, "rate_predicted": found.rate}
 
@@ -154,6 +150,7 @@ def _curves(study: Study, cell: Cell) -> Note:
     if not (settled := times > 0).any():
         return {}
     ts = np.linspace(0, times[settled].max(), 25)
+    ts = np.unique(ts.round()) if study.flow(cell).discrete else ts
     budget = cell.solver.model_dump(include={"rtol", "max_steps"})
     paths = snapshots(study.flow(cell), study.problem(cell), x0[settled], y0[settled], ts, **budget)
     return {

@@ -1,19 +1,15 @@
 """What is recorded of each run as it goes, and when the run ends."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jaxtyping import Array
 
+from ..core.tolerances import ESCAPE, RATE_WINDOW, SINGULAR_MOVE, SINGULAR_RESIDUAL
+from ..core.types import Numbers
 from ..engine.algebra import select
-from ..flows.rules import Flow, Logarithmic
-
-# Growth by this factor counts as an escape. Much beyond it, rounding swamps S = xᵀAy.
-ESCAPE = 1e6
-# The rate is the slope of log r over its last fall by this factor.
-RATE_WINDOW = 30.0
 
 
 class Status(enum.IntEnum):
@@ -25,31 +21,31 @@ class Status(enum.IntEnum):
 
 
 class Controls(NamedTuple):
-    tol: Any
-    pause: Any  # the target of a run whose residual is above this
-    rtol: Any
-    t_max: Any
-    max_steps: Any
-    round_steps: Any  # return to the caller after this many
+    tol: Numbers
+    pause: Numbers  # the target of a run whose residual is above this
+    rtol: Numbers
+    t_max: Numbers
+    max_steps: Numbers
+    round_steps: Numbers  # return to the caller after this many
 
 
-class Clock(NamedTuple):
+class RunRecord(NamedTuple):
     """The numbers that follow each run. They travel as the rows of one array."""
 
-    status: Any
-    t: Any
-    h: Any
-    residual: Any
-    target: Any  # pause at this residual
-    settled_at: Any  # when the residual last fell to tol; NaN while it is above
-    rate: Any
-    anchor_t: Any  # the start of the rate's window
-    anchor_log: Any
-    bound: Any  # a larger norm counts as an escape
-    steps: Any
-    evaluations: Any
+    status: Numbers
+    t: Numbers
+    h: Numbers
+    residual: Numbers
+    target: Numbers  # pause at this residual
+    settled_at: Numbers  # when the residual last fell to tol; NaN while it is above
+    rate: Numbers
+    anchor_t: Numbers  # the start of the rate's window
+    anchor_log: Numbers
+    bound: Numbers  # a larger norm counts as an escape
+    steps: Numbers
+    evaluations: Numbers
 
-    def opened(self, controls: Controls, h: Array, residual: Array, norm: Array) -> "Clock":
+    def opened(self, controls: Controls, h: Array, residual: Array, norm: Array) -> "RunRecord":
         """At the start of a round. A run that has not yet begun is set up, with the step h."""
         fresh = self._replace(
             h=h,
@@ -58,13 +54,13 @@ class Clock(NamedTuple):
             settled_at=jnp.where(residual <= controls.tol, self.t, jnp.nan),
             rate=jnp.full_like(h, jnp.nan),
             anchor_log=jnp.log(residual),
-            bound=ESCAPE * jnp.maximum(norm, 1),
+            bound=escape_bound(norm),
         )
         return select(self.evaluations == 0, fresh, self)._judged(controls, norm)
 
     def stepped(
         self, controls: Controls, h: Array, residual: Array, norm: Array, logs: tuple[Array, Array]
-    ) -> "Clock":
+    ) -> "RunRecord":
         """After an accepted step. Between its two `logs`, log r is taken to be linear in t."""
         t = jnp.where(h >= controls.t_max - self.t, controls.t_max, self.t + h)
         (log_old, log_new), log_tol = logs, jnp.log(controls.tol)
@@ -89,24 +85,28 @@ class Clock(NamedTuple):
             rate=jnp.where(above, jnp.nan, jnp.where(falls, rate, self.rate)),
             anchor_t=anchor_t,
             anchor_log=anchor_log,
+            bound=jnp.minimum(self.bound, escape_bound(norm)),
         )._judged(controls, norm)
 
-    def checked_for_stall(
-        self, flow: Flow, controls: Controls, norm: Array, move: Array, crossed: Array
-    ) -> "Clock":
-        """End the runs whose time stands still, or whose steps are used up."""
+    def is_stuck(self, norm: Array, move: Array, crossed: Array) -> Array:
+        """Whether time stands still at a singularity, as it also does in an escape."""
         frozen = self.h < 2 * jnp.finfo(norm.dtype).eps * self.t
         # A slow run on a stiff problem can have a huge t, but it never has a huge residual.
-        singular = frozen & (crossed | (self.residual > 1e3 * jnp.maximum(norm, 1)))
-        if not isinstance(flow, Logarithmic):
-            # Time also stands still in an escape, but there the state keeps moving.
-            singular &= (move < 1e-5 * norm) & (flow.theory is None)
+        violent = self.residual > SINGULAR_RESIDUAL * jnp.maximum(norm, 1)
+        return frozen & (crossed | (violent & (move < SINGULAR_MOVE * norm)))
+
+    def checked_for_end(self, controls: Controls, singular: Array) -> "RunRecord":
+        """End the runs that are singular, or whose steps are used up."""
         status = jnp.where(self.steps >= controls.max_steps, Status.SPENT, Status.RUNNING)
         status = jnp.where(singular, Status.SINGULAR, status)
         return self._replace(status=jnp.where(self.status == Status.RUNNING, status, self.status))
 
-    def _judged(self, controls: Controls, norm: Array) -> "Clock":
+    def _judged(self, controls: Controls, norm: Array) -> "RunRecord":
         status = jnp.where(self.t >= controls.t_max, Status.SPENT, Status.RUNNING)
         status = jnp.where(self.residual <= self.target, Status.PAUSED, status)
         escaped = (norm > self.bound) | (self.residual > np.finfo(norm.dtype).max ** 0.4)
         return self._replace(status=jnp.where(escaped, Status.DIVERGED, status).astype(norm.dtype))
+
+
+def escape_bound(norm: Array) -> Array:
+    return ESCAPE * jnp.maximum(norm, 1)

@@ -1,0 +1,105 @@
+"""The numbers that steer steps, labels and verdicts, each with its reason.
+
+Lengths are in whitened coordinates, where a canonical vector has length 1.
+"""
+
+import sys
+
+EPS = sys.float_info.epsilon
+
+# Steps
+
+# The default error allowed in a step, relative to each column, and the default budget.
+RTOL, MAX_STEPS = 1e-5, 20_000
+# A step's error is also held to this share of its own length. Close to an equilibrium that
+# is the binding limit: it stops rattling, and follows a slow escape from a saddle.
+MOTION_TOLERANCE = 3e-3
+# A part of a system's state may rest at zero, where rounding in the others is all its motion.
+PART_FLOOR = 1e3
+# The first step moves the state by this share of its length, and lasts at most this share
+# of the metric's shortest time scale, as beside an equilibrium the velocity says nothing.
+FIRST_MOVE, FIRST_TIME = 0.04, 0.1
+# Hairer and Wanner's usual safety factor and limits on the change of step.
+STEP_SAFETY, STEP_SHRINK, STEP_GROWTH = 0.9, 0.2, 6.0
+# The weights of the last two errors in the controller, which then holds the step steady at
+# the stability limit.
+LAST_ERROR_WEIGHT, ERROR_WEIGHT = 0.2, 0.8
+# The last step aims this far, in log r, past the target, so that it does not fall short.
+OVERSHOOT = 2e-3
+
+# The ends of runs
+
+# Shorter columns underflow when cubed; in longer ones, rounding swamps S = xᵀAy.
+START_RANGE = 1e-30, 1e8
+# Growth by this factor, from the least norm so far or from 1, counts as an escape.
+ESCAPE = 1e6
+# A run whose time stands still is singular if its residual is this many times its norm, while
+# a step moves it by less than this share. In an escape, the state keeps moving.
+SINGULAR_RESIDUAL, SINGULAR_MOVE = 1e3, 1e-5
+# A matrix whose condition number is above this share of 1/ε is singular to rounding.
+SINGULAR_CONDITION = 0.02
+# `integrate` stops once an inverse has grown by this factor, as its steps would only shrink.
+INVERSE_GROWTH = 1e7
+# The rate is the slope of log r over its last fall by this factor.
+RATE_WINDOW = 30.0
+# However loose `tol` is, no run is labelled above this residual.
+LABEL_RESIDUAL = 1e-3
+# Float32 carries a run down to this residual, in at most so many steps, if its columns have
+# lengths within this factor of 1.
+FLOAT32_RESIDUAL, FLOAT32_STEPS, FLOAT32_RANGE = 1e-4, 2048, 1e3
+
+# Rest
+
+# The relative change of state by which the residual's response is measured.
+NUDGE = 1e-6
+# In whitened coordinates, rounding is taken to be no worse than this, so that a push of 1e-9
+# off a saddle can be seen on any problem.
+WHITENED_ROUNDING = 3e4 * EPS
+# With ρp = 0 a spare column dies out only as a power of t. It rests at this relative residual.
+POWER_LAW_REST = 1e-9
+# A column that has shrunk by this factor has vanished.
+VANISHED = 1e-14
+# A run that the budget stops at an optimum has arrived if its relative residual is below this.
+DESCENDED = 1e-4
+
+# Labels
+
+# Equilibria lie a right angle apart, so a squared sine this small tells them apart.
+NEAR = 0.01
+# Correlations this close count as tied: no run would live long enough to sort them.
+TIE = 1e-7
+# The CCA equations must hold to this share of ρ₁, plus so many times the relative residual.
+SLACK, SLACK_PER_RESIDUAL = 1e-6, 30.0
+# Rank is lost where a column is this much shorter than another, where the unit columns'
+# Gram matrix has an inverse this large, or where S has one this much above 1/ρ.
+SHORT_COLUMN, DEPENDENT_COLUMNS, DEFICIENT_S = 1e-8, 1e8, 1e6
+
+# Trial runs
+
+# A trial starts this far from the canonical pairs: generic, but well inside any useful basin.
+TRIAL_PUSH = 1e-2
+# It must fall to this relative residual, at this solver tolerance, within so many steps.
+TRIAL_RESIDUAL, TRIAL_RTOL, TRIAL_STEPS = 1e-8, 1e-6, 5000
+# A point of rest repels if this relative push grows to this relative distance.
+REST_PUSH, REST_LEFT = 1e-5, 1e-2
+
+# Equilibria and verdicts
+
+# The scales at which Newton's method starts, after the rule's own or 1.
+NEWTON_SCALES = (10.0, 0.1, 1e3, 1e-3)
+NEWTON_STEPS = 60
+# Newton's step leaves out weak directions, as symmetries, with a cut-off between these shares.
+NEWTON_RCOND = 1e-13, 1e-6
+# An equilibrium belongs to the modes that it was sought from if the cosines are above this.
+ALIGNED = 0.9
+# A state is beside an equilibrium if Newton's method moves it by less than this share.
+BESIDE = 0.1
+# A mode that holds less than this share of the state is empty.
+EMPTY_MODE = 1e-3
+# An eigenvalue may be wrong by so many roundings of its matrix. Within this share of the
+# matrix's norm from the boundary of stability, its own condition number is counted too.
+EIGENVALUE_ROUNDINGS, NEAR_BOUNDARY = 100, 1e-6
+# Symmetries are tested this far, relatively, from a state, and must hold to this accuracy.
+SYMMETRY_DISTANCE, SYMMETRY_ACCURACY = 0.2, 1e-9
+# Fourth-order differences with this relative step are good to about this relative accuracy.
+DIFFERENCE_STEP, DIFFERENCE_ACCURACY = 2e-4, 1e-10
