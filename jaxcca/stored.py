@@ -4,12 +4,15 @@ import collections
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from joblib.numpy_pickle import NumpyUnpickler, _validate_fileobject_and_memmap
 
 from .core.checks import InputError
+
+if TYPE_CHECKING:
+    from .learning.stream import Stream
 
 State = dict[str, Any]
 
@@ -122,18 +125,19 @@ def _streaming_model(state: State) -> State:
         sketches=(empty, empty),
         waiting=state["waiting"],
     )
-    known = state.get("pairs") or (_streaming_pairs(old, state["p"]) if rows else None)
+    known = state.get("pairs") or (_streaming_pairs(learnt.flushed(), state["p"]) if rows else None)
     return {"p": state["p"], "stream": learnt, "known": known, "unsketched": rows}
 
 
-def _streaming_pairs(learner: Any, p: int) -> object:
+def _streaming_pairs(stream: "Stream", p: int) -> object:
     """The pairs that 0.2.0 made of a learner when they were first read, from its moments."""
     from .estimators.base import best_within
     from .estimators.stream_pairs import Pairs
     from .problems.basis import leading_signs
     from .problems.problem import Problem, solve
 
-    moments, width = learner.moments, len(learner.moments) // 2
+    learner = stream.learner
+    moments, width = np.asarray(learner.moments), len(learner.moments) // 2
 
     def problem(ridge: float) -> Problem:
         B, C = (
@@ -144,13 +148,12 @@ def _streaming_pairs(learner: Any, p: int) -> object:
 
     chosen = solve(problem(0.04), p)
     found = best_within(problem(1e-10), chosen.x, chosen.y)
-    weights = learner.average[0] @ found.x, learner.average[1] @ found.y
-    scales = [np.sqrt(view.scatter / (learner.rows - 1)) for view in learner.views]
+    weights = np.dot(learner.average[0], found.x), np.dot(learner.average[1], found.y)
     x, y = (
-        w * leading_signs(weights[0]) / np.where(s > 0, s, np.inf)[:, None]
-        for w, s in zip(weights, scales, strict=True)
+        w * leading_signs(weights[0]) * tally.inverse_scale[:, None]
+        for w, tally in zip(weights, stream.tallies, strict=True)
     )
-    x_mean, y_mean = (view.shift + view.offset for view in learner.views)
+    x_mean, y_mean = (tally.mean for tally in stream.tallies)
     return Pairs(np.minimum(found.correlations, 1), x, y, x_mean, y_mean)
 
 

@@ -46,6 +46,12 @@ def test_old_estimators_go_on_working():
     assert stream.correlations_.mean() == pytest.approx(stream.score(X, Y), abs=0.1)
 
 
+def test_an_old_stream_counts_the_rows_that_were_waiting():
+    stream = jc.load(OLD / "streaming-waiting.joblib")
+    assert stream.n_samples_seen_ == 230
+    assert_allclose(stream.x_mean_, X[:230].mean(axis=0))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(OLD.glob("*.json")), ids=lambda path: path.stem)
 def test_an_old_counterexample_replays(path):

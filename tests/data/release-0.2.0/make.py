@@ -42,3 +42,4 @@ for name, model in models.items():
 np.savez_compressed(here / "expected.npz", **expected)
 for name, goal in (("eq3", "lyapunov"), ("eq3", "escape"), ("eq16", "exit"), ("eq4a", "unstable")):
     jc.find_counterexample(jc.flow(name), goal).save(here / f"{name}-{goal}.json")
+joblib.dump(jc.StreamingCCA().partial_fit(X[:230], Y[:230]), here / "streaming-waiting.joblib")
