@@ -211,3 +211,22 @@ def test_a_ridge_gives_no_more_pairs_than_the_rows_allow(ridge):
     assert len(model.fit(X[[*range(10)] * 2], Y).correlations_) == 9
     with pytest.raises(jc.InputError, match="n_components = 20 is too large"):
         jc.CCA(20, ridge=ridge).fit(X, Y)
+
+
+def test_views_that_lost_different_rows_are_refused():
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(random.standard_normal((50, 2)))
+    Y = X + random.standard_normal((50, 2))
+    with pytest.raises(jc.InputError, match="row 3 is 4 in X and 3 in Y"):
+        jc.CCA().fit(X.drop(3), Y.drop(40))
+    X, Y = X.drop(3), Y.drop(3)
+    for x, y in [(X[:-2], Y[2:]), (X, Y.reset_index(drop=True))]:  # lagged, and numbered afresh
+        expected = jc.CCA().fit(x.to_numpy(), y.to_numpy()).correlations_
+        np.testing.assert_allclose(jc.CCA().fit(x, y).correlations_, expected)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, pd.DataFrame])
+def test_a_missing_duration_is_no_number(kind):
+    waits = np.array([[3], [1], ["NaT"], [7], [4]], dtype="m8[s]")
+    with pytest.raises(jc.InputError, match="X has missing dates or durations"):
+        jc.CCA().fit(kind(waits), np.arange(5.0))

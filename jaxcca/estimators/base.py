@@ -156,8 +156,9 @@ def _as_view(view: ArrayLike, *, ensure_2d: bool) -> ArrayLike:
         return view  # scikit-learn's check costs more than a streaming step
     shape = getattr(view, "shape", ())
     labelled = is_frame(view) or hasattr(view, "name")
+    own_type = labelled or (isinstance(view, np.ndarray) and view.dtype.kind in "mM")
     if np.ma.is_masked(view) or (
-        1 + ensure_2d <= len(shape) <= 2 and all(shape) and (labelled or rounding_of(view)[0] > EPS)
+        1 + ensure_2d <= len(shape) <= 2 and all(shape) and (own_type or rounding_of(view)[0] > EPS)
     ):
         return view
     return check_array(

@@ -22,6 +22,7 @@ _ROUNDING = {
     "bfloat16": 2.0**-8,
     "float": SINGLE,
 }
+_NOT_A_TIME = -(2.0**63)  # NaT, cast to a float
 _SHORT_FLOAT = re.compile(rf"\b({'|'.join(_ROUNDING)})\b")
 
 
@@ -58,6 +59,8 @@ def as_columns(view: ArrayLike, label: str) -> np.ndarray:
     array = real_array(view, label)
     if array.ndim not in (1, 2) or array.size == 0:
         raise InputError(f"{label} must have shape (rows, columns), and has shape {array.shape}")
+    if array is not view and (array == _NOT_A_TIME).any():
+        raise InputError(f"{label} has missing dates or durations (NaT); drop those rows")
     return array.reshape(len(array), -1)
 
 
@@ -72,8 +75,8 @@ def paired_rows(X: ArrayLike, Y: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         row, (x_label, y_label) = next((k, pair) for k, pair in labels if pair[0] != pair[1])
         raise InputError(
             f"X and Y have the same index labels in another order: row {row} is {x_label!r} in X "
-            f"and {y_label!r} in Y. Pair them by label, with Y.loc[X.index], or by position, "
-            "with Y.to_numpy()"
+            f"and {y_label!r} in Y. Pair them by label, with Y.loc[X.index] or "
+            "X.align(Y, 'inner', axis=0), or by position, with Y.to_numpy()"
         )
     return x_rows, y_rows
 
@@ -83,7 +86,17 @@ def _reordered(x_index: "pd.Index", y_index: "pd.Index") -> bool:
     if x_index.equals(y_index):
         return False
     x_codes, y_codes = np.split(x_index.append(y_index).factorize()[0], 2)
+    unique = x_index.is_unique and y_index.is_unique
+    # Rows dropped from each view on its own leave some labels in step, and shift others.
+    in_step = x_codes == y_codes
+    shifted = unique and in_step.any() and np.isin(x_codes[~in_step], y_codes).any()
+    if shifted and not (_is_count(x_index) or _is_count(y_index)):
+        return True
     # Names do not overlap by chance, so a fold or a chunk of misordered rows is caught too.
-    if x_index.inferred_type == "string" and x_index.is_unique and y_index.is_unique:
+    if x_index.inferred_type == "string" and unique:
         x_codes, y_codes = x_codes[np.isin(x_codes, y_codes)], y_codes[np.isin(y_codes, x_codes)]
     return np.array_equal(np.sort(x_codes), np.sort(y_codes)) and (x_codes != y_codes).any()
+
+
+def _is_count(index: "pd.Index") -> bool:
+    return index.dtype.kind in "iu" and bool((np.diff(index) == 1).all())
