@@ -340,3 +340,52 @@ def test_the_order_of_rows_and_columns_changes_no_result(tmp_path_factory, key, 
     X, Y = pair(tmp_path_factory.getbasetemp(), left, right)
     assert X.join(Y).shape == TABLE.shape
     assert_array_equal(X.join(Y)[TABLE.columns], TABLE.loc[left.index])
+
+
+SUBJECTS = {
+    "a count": np.arange(1, 13),
+    "numbers": IDS,
+    "words": np.array(list("mnopqrstuvwx")),
+}
+
+
+@pytest.mark.parametrize("place", [0, 2], ids=["first", "last"])
+@pytest.mark.parametrize("visits", [1, 3])
+@pytest.mark.parametrize("strangers", [0, 4])
+@pytest.mark.parametrize("kind", SUBJECTS)
+def test_ids_of_different_names_are_not_passed_over(kind, strangers, visits, place, tmp_path):
+    ours = SUBJECTS[kind]
+    theirs = [value * 20 for value in ours[:strangers].tolist()] + ours[strangers:].tolist()
+    left, right = (pd.concat([table] * visits) for table in (LEFT, RIGHT))
+    left.insert(place, "mouse", np.tile(ours, visits))
+    right.insert(place, "animal", np.tile(theirs, visits))
+    with pytest.raises(jc.InputError, match="'mouse' .'animal' in the second. or by position"):
+        pair(tmp_path, left, right[::-1], "a *", ["b", "c"])
+
+
+def test_measurements_that_share_values_are_no_ids(tmp_path):
+    random = np.random.default_rng(4)
+    for rows, levels in [(20, 2), (20, 5), (20, 40), (100, 60), (100, 900)]:
+        left, right = (
+            pd.DataFrame(random.integers(0, levels, (rows, 2)), columns=list(names))
+            for names in ("pq", "rs")
+        )
+        assert_array_equal(np.hstack(pair(tmp_path, left, right)), np.hstack([left, right]))
+
+
+def test_row_names_before_an_empty_last_column_do_not_shift_the_names(tmp_path):
+    with pytest.raises(jc.InputError, match="row names, or another may lack a name"):
+        read(tmp_path, TABLE.assign(note="").to_csv(index_label=False), "a*", "b")
+    text = "id," + LINES[0] + TABLE.assign(note="").to_csv(header=False)
+    assert_array_equal(np.hstack(read(tmp_path, text, "a*", ["b", "c"])), TABLE)
+
+
+def test_a_row_of_totals_needs_no_label(tmp_path):
+    with pytest.raises(jc.InputError, match="summary row, the sum"):
+        read(tmp_path, CLEAN + ",".join(map("{:.2f}".format, TABLE.sum())), "a*", "b")
+
+
+@pytest.mark.parametrize("mark", ["#NULL!", "<NA>"])
+def test_the_missing_values_of_spss_and_pandas(mark, tmp_path):
+    X, _ = read(tmp_path, CLEAN + f"1,{mark},2,3\n", "a*", "b", drop_missing=True)
+    assert_array_equal(X, LEFT)

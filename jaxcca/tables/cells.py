@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ..core.checks import InputError
 
-MISSING = ["", "na", "n/a", "nan", "null", "none", "#n/a", "?", ".", "-"]
+MISSING = ["", "na", "n/a", "nan", "null", "none", "#n/a", "#null!", "<na>", "?", ".", "-"]
 TEXT = pd.ArrowDtype(pa.string())
 _GROUPERS = " \xa0\u202f'’"
 _NUMBER = {

@@ -13,8 +13,10 @@ from bs4 import UnicodeDammit
 
 from ..core.checks import InputError
 from .cells import MISSING, TEXT, is_number, normal
+from .keys import is_label_name
 
 _BLANK = re.compile(rb'(?:[\s,;|]|"")*')
+_ROW_NAME = re.compile(r"\d+|[^\W\d].*")
 Lines = dict[int, bytes]  # by line number, as are the rows
 Rows = dict[int, list[str]]
 
@@ -34,12 +36,17 @@ def read_delimited(
     commas = separator == ";" or any("," in c and is_number(c) for row in later for c in row)
     plain = [not commas and decimal != "," and "." in c[-1] and is_number(c[-1]) for c in columns]
     table = _parse(path, {n: line for n, line in lines.items() if n > last}, separator, plain)
-    if len(names) < width:  # R writes no name above its row names, and quotes them by default
+    # A separator that ends each row but the header may instead come before an empty last cell.
+    doubt = header is not False and len(rows[last]) < len(names) and not is_label_name(names[0])
+    doubt = doubt and table.iloc[:, 0].is_unique and all(map(_ROW_NAME.fullmatch, columns[0]))
+    if (
+        len(names) < width or doubt
+    ):  # R writes no name above its row names, and quotes them by default
         first, names = table.iloc[:, 0].astype(str), ["", *names]
         rising = first.str.isdigit().all() and first.astype(float).is_monotonic_increasing
         rising &= (separator, width) != (",", 2)  # 1,5 is as likely one number
         distinct = first.is_unique and (rising or not any(map(is_number, first)))
-        if not (distinct or lines[table.index[0]].startswith(b'"')):
+        if doubt or not (distinct or lines[table.index[0]].startswith(b'"')):
             raise InputError(
                 f"{path} has one name too few: its first column may be row names, or another may "
                 "lack a name. Name every column, and quote numbers that hold the separator"

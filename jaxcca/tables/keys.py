@@ -16,11 +16,15 @@ _ID = re.compile(r"(.*\W)?id|(subj(ect)?|participant|patient|sample)\W?(id|no|nr
 _QUANTITY = re.compile(r"\W{0,2}\d[\d.,\s]*(e[-+]?\d+)?(\W|\s\w+)?")  # 5, $5, 5% and 5 kg
 
 
+def is_label_name(name: object) -> bool:
+    return bool(_UNNAMED.fullmatch(normal(name)) or _ID.fullmatch(normal(name)))
+
+
 def row_labels(table: pd.DataFrame) -> list[int]:
     """The columns that name or count the rows, to judge by their names and values."""
     found = list(range(table.attrs.get("index columns", 0)))
     for k, (name, cell) in enumerate(table.iloc[0].items() if table.shape[1] > 1 else ()):
-        named = _UNNAMED.fullmatch(normal(name)) or _ID.fullmatch(normal(name))
+        named = is_label_name(name)
         if k in found or (not named and is_number(str(cell)) and cell not in ("0", "1", 0, 1)):
             continue
         values = comparable(table.iloc[:1000, k]).dropna()
@@ -89,11 +93,12 @@ def pair_rows(
 
 
 def _matches(tables: Sequence[pd.DataFrame], labels: Sequence[list[int]]) -> Iterator[Match]:
-    """Among the columns that share a name, the first columns and the row labels."""
+    """Among the columns that share a name, the first and last columns, and the row labels."""
     names = [["" if _UNNAMED.fullmatch(n) else n for n in map(normal, t.columns)] for t in tables]
     in_y = {name: j for j, name in enumerate(names[1])}
     namesakes = [(i, in_y[name]) for i, name in enumerate(names[0]) if name in in_y]
-    for i, j in dict.fromkeys([*namesakes, *itertools.product([0, *labels[0]], [0, *labels[1]])]):
+    likely = [[0, *own, table.shape[1] - 1] for table, own in zip(tables, labels, strict=True)]
+    for i, j in dict.fromkeys([*namesakes, *itertools.product(*likely)]):
         x, y = comparable(tables[0].iloc[:, i]), comparable(tables[1].iloc[:, j])
         if (x.dtype == object) != (y.dtype == object):  # one has an odd cell among its numbers
             x, y = (v.astype(str).str.removesuffix(".0").astype(object) for v in (x, y))
@@ -103,14 +108,25 @@ def _matches(tables: Sequence[pd.DataFrame], labels: Sequence[list[int]]) -> Ite
         if x.nunique() < 2 or (numbering and not (namesake and names[0][i])):
             continue  # a constant, or row numbers that the other table does not reorder
         one_to_one = shared == len(x) and not x.hasnans
-        if namesake and ((i in labels[0] and j in labels[1]) or _alike(x, y, shared)):
+        labelled = i in labels[0] and j in labels[1]
+        # Mere row numbers overlap with any small IDs.
+        numbered = (_counts(x) and not names[0][i]) or (_counts(y) and not names[1][j])
+        suspect = not numbered and _same_subjects(x, y, shared, labelled)
+        if namesake and (labelled or suspect or _alike(x, y, shared)):
             yield Match(name, (i, j), x, y, is_key=one_to_one)
-        elif one_to_one:
+        elif one_to_one or suspect:
             yield Match(f"{name} ({other} in the second)", (i, j), x, y, is_key=False)
 
 
 def _counts(values: pd.Index) -> bool:
     return values.dtype != object and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+
+
+def _same_subjects(x: pd.Index, y: pd.Index, shared: int, labelled: bool) -> bool:
+    """Whatever their names. Measurements that share many values also repeat some, unevenly."""
+    even = all(v.dtype == object or v.value_counts().nunique() == 1 for v in (x, y))
+    same = shared > 3 and x.sort_values().equals(y.sort_values())
+    return same or (labelled and shared > 2) or (even and shared > max(5, x.nunique() / 5))
 
 
 def _alike(x: pd.Index, y: pd.Index, shared: int) -> bool:

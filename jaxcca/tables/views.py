@@ -203,6 +203,10 @@ def _numbers(
             raise InputError(f"{path}, {where} is infinite")
         for name in table.columns[np.isnan(values).all(axis=0)][:1]:
             raise InputError(f"column {name!r} of {path} is empty; leave it out of x and y")
+    some = values[:, :10] / (2 * len(values))  # so that no sum overflows
+    last, sums = some[-1], np.nansum(some[:-1], axis=0)
+    if len(some) > 5 and np.count_nonzero(last) > 1 and np.allclose(last, sums, 1e-3, 0):
+        raise InputError(f"{path} ends with a summary row, the sum of the others; remove it")
     # Data stored in float32 stays so, because its rounding decides which columns are duplicates.
     kinds = ["f4" if all(whole.dtypes.iloc[view] == np.float32) else "f8" for view in views]
     parts = np.split(values, [len(views[0])], axis=1)
