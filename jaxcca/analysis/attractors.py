@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -82,44 +83,51 @@ def attractor_of(dynamics: Dynamics) -> Attractor | None:
         return known.setdefault(key, _found(dynamics))
 
 
-def leading_pairs(dynamics: Dynamics) -> States:
+def _leading_pairs(dynamics: Dynamics) -> States:
     """The state of the leading pairs in order, at the scale that the rule claims or at 1."""
     exact = solve(dynamics.problem, dynamics.p)
     scale = np.sqrt(dynamics.flow.limit_scale(dynamics.p) or 1)
     return dynamics.inward(scale * exact.x[None], scale * exact.y[None])
 
 
-def trial_end(dynamics: Dynamics) -> Point | None:
+class TrialEnd(NamedTuple):
+    point: Point
+    order: list[int]  # the pair that is largest in each column
+    labels: Labels
+    response: float
+
+
+def trial_end(dynamics: Dynamics) -> TrialEnd | None:
     """Where a run from beside the leading pairs settles, if that is a leading solution."""
-    batch = Batch(dynamics, dynamics.pushed(leading_pairs(dynamics), tol.TRIAL_PUSH))
-    response = float(np.median(residual_and_response(dynamics, batch.states)[1]))
-    if not 0 < response < np.inf:
-        return None
+    batch = Batch(dynamics, dynamics.pushed(_leading_pairs(dynamics), tol.TRIAL_PUSH))
+    target = tol.TRIAL_RESIDUAL * np.median(residual_and_response(dynamics, batch.states)[1])
+    ends: list[TrialEnd] = []
 
     def is_leading(batch: Batch, rows: Rows) -> np.ndarray:
         # A column that is dying out has a small residual too, but not against its response.
         residuals, responses = residual_and_response(dynamics, batch.states)
-        if not (residuals <= _REST_FACTOR * tol.TRIAL_RESIDUAL * responses).all():
+        if not (residuals < _REST_FACTOR * tol.TRIAL_RESIDUAL * responses).all():
             return np.array([UNSETTLED])
-        code = label(dynamics, batch.states, np.ones(1), (residuals / responses).max(axis=1)).code
-        return np.where(code <= SUBSPACE, code, UNSETTLED)
+        x = dynamics.chart.canonically(*dynamics.whitened(batch.states))[0][0]
+        order = np.abs(x[: dynamics.p]).argmax(axis=0).tolist()
+        response = float(np.sqrt(np.mean(responses**2)))
+        labels = label(dynamics, batch.states, np.ones(1), residuals.max(axis=1) / response, order)
+        if labels.code[0] > SUBSPACE:
+            return np.array([UNSETTLED])
+        ends.append(TrialEnd(dynamics.join(batch.states)[0], order, labels, response))
+        return labels.code
 
-    target = tol.TRIAL_RESIDUAL * response
-    controls = Controls(target, target, tol.TRIAL_RTOL, np.inf, tol.TRIAL_STEPS, 0)
-    settled = run_to_rest(batch, controls, is_leading)[0] <= SUBSPACE
-    return dynamics.join(batch.states)[0] if settled else None
+    if 0 < target < np.inf:
+        controls = Controls(target, target, tol.TRIAL_RTOL, np.inf, tol.TRIAL_STEPS, 0)
+        run_to_rest(batch, controls, is_leading)
+    return ends[0] if ends else None
 
 
 def _found(dynamics: Dynamics) -> Attractor | None:
-    if (point := trial_end(dynamics)) is None:
+    if (end := trial_end(dynamics)) is None:
         return None
-    symmetry, states = column_symmetry(dynamics, point), dynamics.split(point)
-    x = dynamics.chart.canonically(*states)[0][0]
-    order = np.abs(x[: dynamics.p]).argmax(axis=0).tolist()
-    residuals, responses = residual_and_response(dynamics, states)
-    response = float(np.linalg.norm(responses) / np.sqrt(dynamics.p))
-    labels = label(dynamics, states, np.ones(1), residuals.max(axis=1) / response, order)
+    symmetry, sizes = column_symmetry(dynamics, end.point), end.labels.sizes[0]
     if symmetry.rotations != "none":
-        return Attractor(None, labels.sizes[0], symmetry, response)
-    known = symmetry.signs and labels.placed[0]
-    return Attractor(order, labels.sizes[0], symmetry, response) if known else None
+        return Attractor(None, sizes, symmetry, end.response)
+    known = symmetry.signs and end.labels.placed[0]
+    return Attractor(end.order, sizes, symmetry, end.response) if known else None

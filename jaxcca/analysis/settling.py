@@ -78,8 +78,9 @@ def residual_and_response(dynamics: Dynamics, states: States) -> tuple[PerColumn
 
     The second is the scale against which the first is small or large.
     """
-    here, there = dynamics.rule(states), dynamics.rule(dynamics.pushed(states, tol.NUDGE))
-    change = jax.tree.map(np.subtract, there, here)
+    both = map(np.concatenate, zip(states, dynamics.pushed(states, tol.NUDGE), strict=True))
+    found, count = dynamics.rule(tuple(both)), len(states[0])
+    here, change = tuple(G[:count] for G in found), tuple(G[count:] - G[:count] for G in found)
     return dynamics.lengths(here), dynamics.lengths(change) / tol.NUDGE
 
 

@@ -50,7 +50,7 @@ def at_solution(dynamics: Dynamics) -> Linearization | None:
             return linearize_at(dynamics, preferred.point)
     # The solution may mix the pairs, or lie where Newton's method did not look.
     if (end := trial_end(dynamics)) is not None:
-        point = refined(canonical, dynamics.to_canonical(end))
+        point = refined(canonical, dynamics.to_canonical(end.point))
         if point is not None and (found := linearize_at(dynamics, point)).verdict != "unstable":
             return found
     return best.found if best else None

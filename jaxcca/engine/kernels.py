@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable
@@ -35,7 +36,8 @@ class Kernels:
     def __init__(self) -> None:
         self._compiled: dict[Hashable, jax.stages.Wrapped] = {}
         self.last_used = 0.0
-        _living.add(self)
+        with _lock:
+            _living.add(self)
 
     def clear(self) -> None:
         self._compiled = {}
@@ -106,6 +108,7 @@ class Kernels:
         return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
 
+_lock = threading.Lock()
 _living: weakref.WeakSet[Kernels] = weakref.WeakSet()
 # For kernels that serve every rule.
 COMMON = Kernels()
@@ -125,7 +128,9 @@ def _each_block(
 def _make_room() -> None:
     """Free the code that has gone unused for longest, if the memory maps are running out."""
     if _share_of_maps() > _MOST_MAPS:
-        for kernels in sorted(_living.copy(), key=lambda kernels: kernels.last_used):
+        with _lock:
+            by_age = sorted(_living, key=lambda kernels: kernels.last_used)
+        for kernels in by_age:
             kernels.clear()
             gc.collect()
             if _share_of_maps() < _FEW_MAPS:
