@@ -221,3 +221,19 @@ def test_old_code_is_dropped_before_the_memory_maps_run_out(problem, monkeypatch
 def test_a_broken_rule_is_named(make, message, problem):
     with pytest.raises(jc.InputError, match=message):
         jc.survey(make(), problem, *jc.sample(problem, 3, 2))
+
+
+def test_a_subclass_may_set_defaults_as_class_attributes(problem):
+    class Step(jc.Flow):
+        discrete = True
+        name = "step"
+        weights: np.ndarray
+
+        def rule(self, problem, x, y):
+            return x * self.weights, y
+
+    x, y = jc.sample(problem, 3, 1)
+    flows = [Step(np.array([1, 2, 3])), Step(np.array([0.5, 2.5, 1]))]
+    for flow in flows:
+        assert (flow.discrete, flow.name) == (True, "step")
+        assert_allclose(jc.snapshots(flow, problem, x, y, [0, 1]).x[1], x * flow.weights)

@@ -210,3 +210,10 @@ def test_any_rule_learns_at_a_small_batch_size(flow, batch_size, problem):
     assert (
         found.correlations[0, :, -1].sum(axis=1) > 0.98 * jc.solve(data, 2).correlations.sum()
     ).all()
+
+
+def test_minibatches_of_few_rows_settle_at_the_scale_of_their_problem(linnerud):
+    data, flow = jc.Problem.from_data(*linnerud), jc.flow("eq16")
+    starts = [np.repeat(w[None], 16, axis=0) for w in jc.equilibrium(flow, data, [0])]
+    x = jc.learn(flow, linnerud, *starts, steps=4000, learning_rates=0.005, batch_size=32).x[0]
+    assert np.mean(x.mT @ data.B @ x) == pytest.approx(0.5, abs=0.01)

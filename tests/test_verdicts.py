@@ -176,3 +176,80 @@ def test_a_large_stiff_problem_gets_its_verdict():
     rho = np.append([0.9, 0.8, 0.7, 0.6], np.linspace(0.4, 0.05, 176))
     found = jc.stability(jc.flow("eq16"), jc.planted(rho, 200, 1e4), 4)
     assert (found.verdict, found.rate) == ("stable", pytest.approx(-found.eigenvalues[0].real))
+
+
+def test_a_rule_that_saturates_is_judged_by_its_slope_at_the_solution(problem):
+    def clipped(P, x, y, c):
+        return tuple(jnp.clip(G, -c, c) for G in rules.eq16(P, x, y))
+
+    def adam_like(P, x, y, eta):
+        pairs = zip((x, y), rules.eq16(P, x, y), strict=True)
+        return tuple(w + eta * G / jnp.sqrt(G**2 + 1e-10) for w, G in pairs)
+
+    plain = jc.stability(jc.flow("eq16"), problem, 2)
+    flow = jc.custom(clipped, parameters={"c": 1})
+    for c in 1e-2, 1e-5:
+        found = jc.stability(flow.with_parameters(c=c), problem, 2)
+        assert (found.verdict, found.rate) == ("stable", pytest.approx(plain.rate))
+    step = jc.custom(adam_like, discrete=True, parameters={"eta": 1})
+    for eta, verdict in (1e-5, "stable"), (3e-5, "unstable"):
+        found = jc.stability(step.with_parameters(eta=eta), problem, 2)
+        rate = -np.log(np.abs(1 + eta * 1e5 * plain.eigenvalues).max())
+        assert (found.verdict, found.rate) == (verdict, pytest.approx(rate, rel=1e-5))
+
+
+@pytest.mark.slow
+def test_a_part_of_the_state_may_rest_at_the_edge_of_its_domain(problem):
+    def rmsprop(P, state):
+        pairs = list(zip(rules.eq16(P, *state[:2]), state[2:], strict=True))
+        return *(G / jnp.sqrt(v + 1e-6) for G, v in pairs), *(G**2 - v for G, v in pairs)
+
+    flow = jc.system(lambda P, x, y: (x, y, 0 * x, 0 * y), rmsprop, lambda P, state: state[:2])
+    found = jc.stability(flow, problem, 2)
+    assert (found.verdict, found.rate) == ("stable", pytest.approx(1))
+
+
+@pytest.mark.slow
+def test_no_run_stops_beside_a_weak_saddle():
+    def rule(P, x, y):
+        D, S = jnp.diag(jnp.array([1, 1.01])), x.T @ P.A @ y
+        K = D @ (S + S.T) / 2
+        return P.A @ y @ D - P.B @ x @ K, P.A.T @ x @ D - P.C @ y @ K
+
+    close = jc.planted([0.9, 0.8999, 0.3], n=4, condition=10)
+    runs = jc.survey(jc.custom(rule, "riemannian"), close, *jc.sample(close, 2, 64))
+    assert (runs.outcome == "reordered").all()
+
+
+@pytest.mark.slow
+def test_a_large_part_of_the_state_hides_no_saddle(problem):
+    def monitored(P, state):
+        x, y, seen = state
+        return *rules.eq16(P, x, y), 1e3 * x.T @ P.B @ x - seen
+
+    flow = jc.system(lambda P, x, y: (x, y, 1e3 * x.T @ P.B @ x), monitored, lambda P, s: s[:2])
+    assert jc.survey(flow, problem, *jc.equilibrium(flow, problem, (0, 2))).outcome[0] == "saddle"
+
+
+def test_x_and_y_may_settle_at_different_lengths(problem):
+    def step(P, x, y):
+        x = rules.als(P, x, y)[0]
+        return x, jnp.linalg.solve(P.C, P.A.T @ x)
+
+    _, y = jc.equilibrium(jc.custom(step, discrete=True), problem, (0, 4))
+    assert_allclose(y.T @ problem.C @ y, np.diag([0.81, 0.01]), atol=1e-12)
+
+
+@pytest.mark.slow
+def test_ties_and_rest_in_the_users_own_ill_conditioned_coordinates():
+    unclipped = jc.custom(
+        lambda P, x, y: [G + 0 * w**3 for G, w in zip(rules.eq16(P, x, y), (x, y), strict=True)],
+        "riemannian",
+    )
+    for seed in range(3):
+        tied = jc.planted([0.9, 0.7, 0.7, 0.3], n=6, condition=1e6, seed=seed)
+        assert jc.stability(unclipped, tied, 2).verdict == "inconclusive"
+    bad = jc.planted(RHO, n=6, condition=1e10)
+    assert (
+        jc.survey(unclipped, bad, *jc.sample(bad, 2, 4), max_steps=3000).outcome == "canonical"
+    ).all()

@@ -15,7 +15,7 @@ from ..flows.flow import Compiled
 from ..integration.batch import Batch, Rows
 from ..integration.record import Controls
 from ..problems.problem import Problem, solve
-from .outcomes import SUBSPACE, UNSETTLED, Labels, label
+from .outcomes import SUBSPACE, UNSETTLED, Labels, label, tied_modes
 from .settling import residual_and_response, run_to_rest
 from .symmetries import Symmetry, column_symmetry
 
@@ -100,7 +100,8 @@ class TrialEnd(NamedTuple):
 def trial_end(dynamics: Dynamics) -> TrialEnd | None:
     """Where a run from beside the leading pairs settles, if that is a leading solution."""
     batch = Batch(dynamics, dynamics.pushed(_leading_pairs(dynamics), tol.TRIAL_PUSH))
-    target = tol.TRIAL_RESIDUAL * np.median(residual_and_response(dynamics, batch.states)[1])
+    # Where a rule saturates, its residual shows its scale and its response does not.
+    target = tol.TRIAL_RESIDUAL * np.median(np.fmax(*residual_and_response(dynamics, batch.states)))
     ends: list[TrialEnd] = []
 
     def is_leading(batch: Batch, rows: Rows) -> np.ndarray:
@@ -112,7 +113,7 @@ def trial_end(dynamics: Dynamics) -> TrialEnd | None:
         order = np.abs(x[: dynamics.p]).argmax(axis=0).tolist()
         response = float(np.sqrt(np.mean(responses**2)))
         labels = label(dynamics, batch.states, np.ones(1), residuals.max(axis=1) / response, order)
-        if labels.code[0] > SUBSPACE:
+        if labels.code[0] > SUBSPACE or _remnant(dynamics, x, order, labels) > tol.TRIAL_REMNANT:
             return np.array([UNSETTLED])
         ends.append(TrialEnd(dynamics.join(batch.states)[0], order, labels, response))
         return labels.code
@@ -121,6 +122,14 @@ def trial_end(dynamics: Dynamics) -> TrialEnd | None:
         controls = Controls(target, target, tol.TRIAL_RTOL, np.inf, tol.TRIAL_STEPS, 0)
         run_to_rest(batch, controls, is_leading)
     return ends[0] if ends else None
+
+
+def _remnant(dynamics: Dynamics, x: np.ndarray, order: list[int], labels: Labels) -> float:
+    """The largest share of a column of x that lies where the solution has nothing."""
+    rho = dynamics.problem.canonical_chart.A[0]
+    own = tied_modes(rho, dynamics.p)
+    allowed = own[:, order] if labels.placed[0] else own.any(axis=1, keepdims=True)
+    return float((np.abs(np.where(allowed, 0, x)) / np.linalg.norm(x, axis=0)).max())
 
 
 def _found(dynamics: Dynamics) -> Attractor | None:

@@ -4,11 +4,13 @@ They are sought in canonical coordinates. There a covariant rule keeps a state i
 modes that it occupies, so Newton's method needs only those.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import scipy.optimize
 from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from ..core import checks
 from ..core import tolerances as tol
@@ -56,12 +58,15 @@ def at_modes(
     """The equilibrium at those pairs, in canonical coordinates; None if none is found."""
     n, m = dynamics.problem.A.shape
     pure = np.eye(n)[None, :, list(modes)], np.eye(m)[None, :, list(modes)] * signs
-    for scale in (np.sqrt(dynamics.flow.limit_scale(dynamics.p) or 1), *tol.NEWTON_SCALES):
-        states = scale * pure[0], scale * pure[1]
-        if dynamics.flow.stateful:
-            guess = dynamics.join(dynamics.inward(*dynamics.chart.outward(*states)))[0]
-        else:
-            guess = dynamics.join(states)[0]
+
+    def at_scales(scales: ArrayLike) -> Directions:
+        x, y = (np.reshape(scales, (-1, 1, 1)) * view for view in pure)
+        stateful = dynamics.flow.stateful
+        return dynamics.join(dynamics.inward(*dynamics.chart.outward(x, y)) if stateful else (x, y))
+
+    claimed = np.sqrt(dynamics.flow.limit_scale(dynamics.p) or 1)
+    for scale in itertools.chain([claimed], tol.NEWTON_SCALES, _balance(dynamics, at_scales)):
+        (guess,) = at_scales(scale)
         if dynamics.program.covariant:
             # Most such rules leave only the columns' lengths to be found.
             point = newton(dynamics, guess, _units(np.flatnonzero(guess), len(guess)))
@@ -69,12 +74,30 @@ def at_modes(
         else:
             point = newton(dynamics, guess)
         if point is not None:
-            W = np.hstack(dynamics.whitened(dynamics.split(point)))[0]
-            lengths = np.linalg.norm(W, axis=0)
-            cosines = (W * np.hstack(pure)[0]).sum(axis=0) / np.sqrt(2)
-            if (cosines > tol.ALIGNED * lengths).all() and lengths.min() > 1e-6 * scale:
+            found = dynamics.whitened(dynamics.split(point))
+            lengths = np.array([np.linalg.norm(view, axis=1) for view in found])
+            along = np.array([(a * b).sum(axis=1) for a, b in zip(found, pure, strict=True)])
+            if (along > tol.ALIGNED * lengths).all() and lengths.min() > 1e-6 * scale:
                 return _unmixed(dynamics, point, dynamics.join(pure)[0] != 0)
     return None
+
+
+def _balance(dynamics: Dynamics, at_scales: Callable[[ArrayLike], Directions]) -> Iterator[float]:
+    """The scale at which the rule turns from growth to shrinkage, if it does.
+
+    Where a rule saturates, as under a clip, Newton's method has no slope to follow there.
+    """
+
+    def growth(scales: ArrayLike) -> np.ndarray:
+        here, further = at_scales(scales), at_scales(np.multiply(scales, 1.01))
+        return (dynamics.join(dynamics.rule(dynamics.split(here))) * (further - here)).sum(axis=1)
+
+    scales = np.geomspace(min(tol.NEWTON_SCALES), max(tol.NEWTON_SCALES), 20)
+    found = growth(scales)
+    for k in np.flatnonzero((found[:-1] > 0) & (found[1:] < 0))[:1]:
+        yield scipy.optimize.brentq(
+            lambda s: np.nan_to_num(growth(s)[0]), scales[k], scales[k + 1], xtol=1e-300, disp=False
+        )
 
 
 def beside(dynamics: Dynamics, x: np.ndarray, y: np.ndarray, start: Point | None = None) -> Point:

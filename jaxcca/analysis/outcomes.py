@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from ..core import tolerances as tol
 from ..core.names import OUTCOMES
-from ..core.types import Matrix, State, States
+from ..core.types import Matrix, Numbers, State, States
 from ..engine.algebra import (
     T,
     column_squares,
@@ -56,10 +56,10 @@ class Labels(NamedTuple):
 class _Masks(NamedTuple):
     """Of one view's modes."""
 
-    held: Array  # those that the leading subspace must hold
-    avoided: Array
-    ordered: Array  # for each column, those in which it may lie if the pairs are in order
-    placed: Array  # the same for the order that was asked about
+    held: Numbers  # those that the leading subspace must hold
+    avoided: Numbers
+    ordered: Numbers  # for each column, those in which it may lie if the pairs are in order
+    placed: Numbers  # the same for the order that was asked about
 
 
 def label(
@@ -77,7 +77,7 @@ def label(
     """
     p, levels, masks = dynamics.p, dynamics.problem.canonical_chart.A, []
     for rho in levels:
-        tied = np.abs(rho[:, None] - rho[:p]) <= tol.TIE * rho[:p]
+        tied = tied_modes(rho, p)
         held, avoided = (side & ~tied[:, -1] for side in (rho > rho[p - 1], rho < rho[p - 1]))
         masks.append(_Masks(held, avoided, tied, tied if order is None else tied[:, order]))
     slack = tol.SLACK + tol.SLACK_PER_RESIDUAL * relative_residual
@@ -85,6 +85,11 @@ def label(
     shared = dynamics.chart.to_canonical, levels, masks
     layout = layout_for(sum(dynamics.problem.A.shape) * p)
     return COMMON.run_blocks(_label, (), layout, shared, (dynamics.whitened(states), limits))
+
+
+def tied_modes(rho: np.ndarray, p: int) -> Bool[np.ndarray, "modes p"]:
+    """For each of the first p correlations, the modes that have it."""
+    return np.abs(rho[:, None] - rho[:p]) <= tol.TIE * rho[:p]
 
 
 def _label(

@@ -62,7 +62,10 @@ def run_to_rest(batch: Batch, controls: Controls, arrival: Arrival | None) -> np
     while len(rows := batch.running()):
         batch.round(rows, controls)
         failed = (record.status[rows] == Status.DIVERGED) | (record.status[rows] == Status.SINGULAR)
-        quiet = rows[~failed & (record.residual[rows] <= controls.pause)]
+        # On a very ill-conditioned problem, rounding can hold the residual above its target.
+        floor = min(batch.dynamics.rounding, tol.LABEL_RESIDUAL)
+        spent = record.steps[rows] >= controls.max_steps
+        quiet = rows[~failed & (record.residual[rows] <= np.maximum(controls.pause, floor * spent))]
         if arrival and len(quiet):
             code[quiet] = arrival(batch, quiet)
         if len(doubtful := quiet[code[quiet] == UNSETTLED]):
@@ -123,6 +126,10 @@ def _attracts(
     run_to_rest(batch, controls._replace(t_max=np.inf, max_steps=budget), arrival)
     moved = dynamics.lengths(jax.tree.map(np.subtract, batch.states, states))
     near = (moved < tol.REST_LEFT * dynamics.lengths(states)).all(axis=1)
+    # A large part of a system's state must not hide a turn of its (x, y).
+    for before, after in zip(*map(dynamics.whitened, (states, batch.states)), strict=True):
+        turn, length = (np.linalg.norm(a, axis=1) for a in (after - before, before))
+        near &= (turn < tol.REST_LEFT * length).all(axis=1)
     return near & (batch.record.status != Status.SINGULAR)
 
 

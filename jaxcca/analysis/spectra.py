@@ -39,6 +39,10 @@ def growth_of(values: Values, discrete: bool) -> Float[np.ndarray, " count"]:
 
 def dense_spectrum(dynamics: Dynamics, point: Point, symmetries: Directions) -> Spectrum:
     root, (_, changes, error) = _root_speeds(dynamics), derivatives(dynamics, point)
+    basis = dynamics.problem.basis
+    if not dynamics.program.covariant and not np.diff(basis.levels[basis.levels > 0]).all():
+        # In the user's own matrices, rounding has broken the tie one way or the other.
+        error += basis.rounding * np.abs(changes).max()
     # D^½·J·D^½ has the spectrum of D·J, and is better balanced.
     J, neutral = root[:, None] * changes.T * root, _span(symmetries, 1 / root)
     return _split(J, neutral, error * root.max() ** 2, dynamics.flow.discrete)

@@ -243,14 +243,14 @@ def _instability(
     point = jnp.concatenate([a.ravel() for a in start])
 
     def newton_step(field: Field, point: Array) -> Array:
-        J = jacobian(flattened(jax.lax.stop_gradient(field)), point, program.smooth)
+        J = jacobian(flattened(jax.lax.stop_gradient(field)), point, program.piecewise_smooth)
         return point - jnp.linalg.pinv(J, rtol=1e-8) @ flattened(field)(point)
 
     if not exact:  # only the last step needs a gradient
         fixed, point = jax.lax.stop_gradient((field, point))
         point = jax.lax.fori_loop(0, _NEWTON_STEPS, lambda _, a: newton_step(fixed, a), point)
         point = newton_step(field, point)
-    J = jacobian(flattened(field), point, program.smooth)
+    J = jacobian(flattened(field), point, program.piecewise_smooth)
     if flow.metric == "euclidean" and not (flow.stateful or flow.discrete):
         J = jnp.kron(jax.scipy.linalg.block_diag(P.T @ P, Q.T @ Q), jnp.eye(p)) @ J
     values = jnp.linalg.eigvals(jnp.nan_to_num(J))

@@ -80,6 +80,8 @@ SHORT_COLUMN, DEPENDENT_COLUMNS, DEFICIENT_S = 1e-8, 1e8, 1e6
 TRIAL_PUSH = 1e-2
 # It must fall to this relative residual, at this solver tolerance, within so many steps.
 TRIAL_RESIDUAL, TRIAL_RTOL, TRIAL_STEPS = 1e-8, 1e-6, 5000
+# And its push must have died down to this, or it may only be lingering beside a weak saddle.
+TRIAL_REMNANT = 3e-6
 # A point of rest repels if this relative push grows to this relative distance.
 REST_PUSH, REST_LEFT = 1e-5, 1e-2
 
@@ -101,5 +103,6 @@ EMPTY_MODE = 1e-3
 EIGENVALUE_ROUNDINGS, NEAR_BOUNDARY = 100, 1e-6
 # Symmetries are tested this far, relatively, from a state, and must hold to this accuracy.
 SYMMETRY_DISTANCE, SYMMETRY_ACCURACY = 0.2, 1e-9
-# Fourth-order differences with this relative step are good to about this relative accuracy.
-DIFFERENCE_STEP, DIFFERENCE_ACCURACY = 2e-4, 1e-10
+# Fourth-order differences take these relative steps in turn, as a rule may bend on a fine
+# scale. With the first they are good to about this relative accuracy.
+DIFFERENCE_STEPS, DIFFERENCE_ACCURACY = (2e-4, 1e-5, 5e-7, 2e-8, 1e-9), 1e-10

@@ -59,6 +59,17 @@ class Flow(eqx.Module):
     claims: Claims = eqx.field(static=True, kw_only=True, default=Claims())
     parameters: Parameters = eqx.field(kw_only=True, default=Parameters(), converter=Parameters)
 
+    def __init_subclass__(cls, **options: object) -> None:
+        """Let a subclass say `discrete = True`, which a dataclass would pass over in silence."""
+        super().__init_subclass__(**options)
+        for field in dataclasses.fields(Flow):
+            value = vars(cls).get(field.name, field)
+            if not isinstance(value, dataclasses.Field):
+                default = Parameters(value) if field.name == "parameters" else value
+                own = dataclasses.field(default=default, kw_only=True, metadata=field.metadata)
+                cls.__annotations__[field.name] = field.type
+                setattr(cls, field.name, own)
+
     def __check_init__(self) -> None:
         checks.one_of(self.metric, "metric", METRICS)
         if self.metric == "riemannian" and (self.discrete or self.stateful):
@@ -129,7 +140,7 @@ class Flow(eqx.Module):
         leaves, structure = jax.tree.flatten(self._copy(metric=METRICS[0]))
         others = tuple(None if _is_number(leaf) else leaf for leaf in leaves)
         made = Compiled(Template(structure, others))
-        shapes = tuple(np.shape(number) for number in self.numbers)
+        shapes = tuple((number.shape, number.dtype.kind) for number in self.numbers)
         try:
             return _in_use.setdefault((structure, others, shapes), made)
         except TypeError:  # a subclass has a field that cannot be hashed

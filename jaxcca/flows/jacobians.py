@@ -16,7 +16,7 @@ from ..core.checks import fits_in_memory
 from ..core.precision import float64
 from ..core.tolerances import (
     DIFFERENCE_ACCURACY,
-    DIFFERENCE_STEP,
+    DIFFERENCE_STEPS,
     EPS,
     NEWTON_RCOND,
     NEWTON_STEPS,
@@ -51,11 +51,32 @@ def derivatives(
     automatic = Derivatives(np.asarray(found[0]), np.asarray(found[1]))
     if (dynamics.program.smooth and of == "rule") or not np.isfinite(automatic.value).all():
         return automatic
-    along, kink = _differences(dynamics, point, directions, automatic.value, of)
-    noise = max(DIFFERENCE_ACCURACY, dynamics.rounding / DIFFERENCE_STEP) * np.abs(along).max()
-    gap = np.abs(along - automatic.along).max()
-    agree = gap <= noise + kink
-    return Derivatives(automatic.value, automatic.along if agree else along, 10 * kink)
+    return _checked(dynamics, point, directions, automatic, of)
+
+
+def _checked(
+    dynamics: Dynamics, point: Point, directions: Directions, automatic: Derivatives, of: str
+) -> Derivatives:
+    """Shorten the step until differences agree with the automatic result, or with each other.
+
+    If they never do, as at a kink, the closest agreement stands, with its error.
+    """
+    best, least, coarser = automatic, np.inf, None
+    for step in DIFFERENCE_STEPS:
+        along, kink = _differences(dynamics, point, directions, automatic.value, of, step)
+        size = np.abs(along).max()
+        # A map's step is a difference of two states, and has their rounding.
+        rounded = size + dynamics.flow.discrete * np.abs(directions).max()
+        noise = max(DIFFERENCE_ACCURACY * size, dynamics.rounding * rounded / step)
+        for candidate in (automatic.along, coarser):
+            error = np.nan if candidate is None else kink + np.abs(along - candidate).max()
+            if candidate is not None and error <= noise:
+                trusted = DIFFERENCE_ACCURACY * rounded if candidate is automatic.along else np.inf
+                return Derivatives(automatic.value, candidate, min(10 * error, trusted))
+            if candidate is not None and size > 0 and error < least * size:
+                best, least = Derivatives(automatic.value, candidate, 10 * error), error / size
+        coarser = along
+    return best
 
 
 def _along(of: str, field: Field, point: Vector, directions: Array) -> tuple[Array, Array]:
@@ -72,7 +93,7 @@ def flattened(field: Field, of: str = "rule") -> Callable[[Vector], Vector]:
 
 
 def _differences(
-    dynamics: Dynamics, point: Point, directions: Directions, value: Point, of: str
+    dynamics: Dynamics, point: Point, directions: Directions, value: Point, of: str, step: float
 ) -> tuple[Directions, float]:
     """Fourth-order central differences, and how far the slopes on the two sides differ."""
     whole = np.linalg.norm(point) or 1.0
@@ -80,7 +101,7 @@ def _differences(
     moves = np.transpose([np.linalg.norm(a, axis=(1, 2)) for a in dynamics.split(directions)])
     # Each part of the state moves by a share of its own size, unless it is all but zero.
     reach = (moves / np.where(sizes > 1e-8 * whole, sizes, whole)).max(axis=1, keepdims=True)
-    h = DIFFERENCE_STEP / np.where(reach > 0, reach, 1)
+    h = step / np.where(reach > 0, reach, 1)
     function = dynamics.rule if of == "rule" else dynamics.outward
     ahead, behind, near_ahead, near_behind = (
         dynamics.join(function(dynamics.split(point + share * h * directions))) - value
@@ -91,9 +112,9 @@ def _differences(
     return along, float(np.abs(kink).max())
 
 
-def jacobian(function: Callable[[Vector], Vector], point: Vector, smooth: bool) -> Array:
+def jacobian(function: Callable[[Vector], Vector], point: Vector, automatic: bool) -> Array:
     """Inside a kernel, where a rough one will do but a wrong one will not."""
-    if smooth:
+    if automatic:
         return jax.jacfwd(function)(point)
     size = jnp.linalg.norm(point) / len(point) ** 0.5
     h = jnp.finfo(point.dtype).eps ** (1 / 3) * jnp.maximum(jnp.abs(point), size / 100 + 1e-30)

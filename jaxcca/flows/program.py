@@ -34,6 +34,7 @@ _SMOOTH = {
     *("exp", "expm1", "log", "log1p", "sin", "cos", "sinh", "cosh", "tanh", "logistic", "erf"),
 }
 _CONTINUOUS = _SMOOTH | {"sqrt", "rsqrt", "pow", "abs", "max", "min", "clamp"}
+_PIECEWISE = _CONTINUOUS | {"lt", "le", "gt", "ge", "sign", "reduce_max", "reduce_min", "qr"}
 
 
 def degree_of(node: Node, degrees: Sequence[int]) -> int | None:
@@ -113,6 +114,11 @@ class Program:
     def smooth(self) -> bool:
         """Whether its derivatives, wherever they are finite, can be trusted without a check."""
         return all(node.op in _SMOOTH for node in self._not_polynomial)
+
+    @functools.cached_property
+    def piecewise_smooth(self) -> bool:
+        """Whether they can be trusted away from kinks, which is enough to take steps by."""
+        return all(node.op in _PIECEWISE for node in self._not_polynomial)
 
     @functools.cached_property
     def inverses(self) -> list[Node]:

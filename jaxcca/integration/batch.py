@@ -37,7 +37,9 @@ class Batch:
         count = len(self.start_lengths)
         self.table = np.zeros((count, len(RunRecord._fields)))
         self.record = RunRecord(*self.table.T)  # views of the table's columns
-        self.choice = SolverChoice(count, dynamics.size, dynamics.metric, dynamics.program.smooth)
+        self.choice = SolverChoice(
+            count, dynamics.size, dynamics.metric, dynamics.program.piecewise_smooth
+        )
 
     def running(self) -> Rows:
         return np.flatnonzero(self.record.status == Status.RUNNING)
@@ -108,7 +110,7 @@ def _spirals_out(field: Field, block: tuple[State, Array]) -> Array:
     """Whether an oscillation grows at this state that is too fast for steps of length h."""
     state, h = block
     point = jnp.concatenate([a.ravel() for a in state])
-    J = jacobian(flattened(field), point, field.program.smooth)
+    J = jacobian(flattened(field), point, field.program.piecewise_smooth)
     if field.speeds is not None:  # D^½·J·D^½ has the spectrum of D·J, and is better balanced
         root = jnp.sqrt(jnp.concatenate(field.speeds)).repeat(state[0].shape[1])
         J = root[:, None] * J * root

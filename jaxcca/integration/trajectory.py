@@ -103,7 +103,7 @@ def integrate(
             raise InputError(f"{flow.name!r} is a map, which takes no solver and no dt")
         methods = [min(int(times[-1] - times[0]), max_steps)]
     else:
-        solvers = [diffrax.Tsit5()] + [Rodas4(program.smooth)] * (
+        solvers = [diffrax.Tsit5()] + [Rodas4(program.piecewise_smooth)] * (
             dt is None and start[0].size + start[1].size <= _MAX_FALLBACK_SIZE
         )
         options = rtol, dt is not None, max_steps, adjoint or diffrax.RecursiveCheckpointAdjoint()

@@ -149,10 +149,12 @@ def _exact(flow: Flow, problem: Problem) -> _Source:
 
 
 def _sampled(flow: Flow, X: np.ndarray, Y: np.ndarray, products: int) -> _Source:
-    """A root of the rows is made if that many `products` with them repay it."""
+    """Rows whose mean product is the correlation matrix, so that a draw of them is unbiased.
+
+    A root of the rows is made too, if that many `products` with them repay it.
+    """
     X, Y = (
-        (view - view.mean(axis=0))
-        / np.where(np.ptp(view, axis=0) > 0, view.std(axis=0, ddof=1), np.inf)
+        (view - view.mean(axis=0)) / np.where(np.ptp(view, axis=0) > 0, view.std(axis=0), np.inf)
         for view in (X, Y)
     )
     few = X.shape[1] + Y.shape[1] < min(len(X), products)
@@ -181,7 +183,7 @@ def _iterate(
         field = Field(program, tuple(map(Dense, source.matrices)), source.numbers).hoisted()
     else:
         X, Y = (view[None] for view in source.root or rows)
-        field = Field(program, covariances(X, Y, len(rows[0]) - 1), source.numbers)
+        field = Field(program, covariances(X, Y, len(rows[0])), source.numbers)
 
     def each(function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
         return lane_by_lane(function, *arguments) if rate.ndim else function(*arguments)
@@ -190,7 +192,7 @@ def _iterate(
         (A, B, C), (x, y) = field.operators, field.readout(state)
         if source.matrices:
             return x.T @ (A @ y), x.T @ (B @ x), y.T @ (C @ y)
-        u, v = (scores / jnp.sqrt(len(rows[0]) - 1) for scores in (X[0] @ x, Y[0] @ y))
+        u, v = (scores / jnp.sqrt(len(rows[0])) for scores in (X[0] @ x, Y[0] @ y))
         return u.T @ v, u.T @ u, v.T @ v
 
     def sampled(number: Array, key: Array, state: State, S: Array) -> tuple[State, Array]:

@@ -47,7 +47,8 @@ class Covariance(NamedTuple):
 
     def dense(self, like: jax.ShapeDtypeStruct) -> Array:
         raise InputError(
-            "on minibatches, a rule may use A, B and C only with @ and .T, as factors of its state"
+            "on minibatches, a rule may use A, B and C only with @ and .T, as factors of its "
+            "state, and not inside a loop or branch of jax.lax"
         )
 
 
