@@ -232,6 +232,13 @@ def test_a_subclass_may_set_defaults_as_class_attributes(problem):
         def rule(self, problem, x, y):
             return x * self.weights, y
 
+    class Natural(jc.Flow):
+        metric = "riemannian"
+
+        def rule(self, problem, x, y):
+            return rules.eq16(problem, x, y)
+
+    assert jc.stability(Natural(), problem, 3).rate == pytest.approx(0.2)
     x, y = jc.sample(problem, 3, 1)
     flows = [Step(np.array([1, 2, 3])), Step(np.array([0.5, 2.5, 1]))]
     for flow in flows:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Self
@@ -67,7 +68,7 @@ class Flow(eqx.Module):
             if not isinstance(value, dataclasses.Field):
                 default = Parameters(value) if field.name == "parameters" else value
                 own = dataclasses.field(default=default, kw_only=True, metadata=field.metadata)
-                cls.__annotations__[field.name] = field.type
+                cls.__annotations__ = inspect.get_annotations(cls) | {field.name: field.type}
                 setattr(cls, field.name, own)
 
     def __check_init__(self) -> None:
