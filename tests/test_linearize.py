@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+import rules
 from numpy.testing import assert_allclose
 from scipy.optimize import linear_sum_assignment
 
 import jaxcca as jc
-from jaxcca.analysis import linearization
+from jaxcca.analysis import linearization, spectra
 
 RHO = np.array([0.9, 0.75, 0.5, 0.3, 0.1])
 ORDERED = ["eq14", "eq16", "eq20", "eq21", "eq24", "eq25"]
@@ -125,3 +126,16 @@ def test_bad_input(problem):
     for modes, signs in [((0, 0), None), ((5,), None), ((0, 1), (1, 2))]:
         with pytest.raises(jc.InputError, match="must be"):
             jc.equilibrium(flow, problem, modes, signs)
+
+
+@pytest.mark.parametrize("reads_n", [False, True])
+def test_the_core_of_a_large_problem_is_solved_alone_where_that_is_right(
+    reads_n, problem, monkeypatch
+):
+    def rule(P, x, y):
+        return tuple(G * (len(x) if reads_n else 1) for G in rules.eq16(P, x, y))
+
+    flow = jc.custom(rule, "riemannian")
+    whole = at(flow, problem, (3, 0, 2)).eigenvalues
+    monkeypatch.setattr(spectra, "_MOST_ENTRIES", 0)
+    assert_allclose(np.sort(at(flow, problem, (3, 0, 2)).eigenvalues), np.sort(whole), atol=1e-7)

@@ -69,7 +69,7 @@ def at_modes(
         (guess,) = at_scales(scale)
         if dynamics.program.covariant:
             # Most such rules leave only the columns' lengths to be found.
-            point = newton(dynamics, guess, _units(np.flatnonzero(guess), len(guess)))
+            point = newton(dynamics, guess, unit_directions(np.flatnonzero(guess), len(guess)))
             point = refined(dynamics, guess) if point is None else point
         else:
             point = newton(dynamics, guess)
@@ -130,7 +130,7 @@ def refined(dynamics: Dynamics, point: Point) -> Point | None:
     G, (response,), _ = derivatives(dynamics, point, point[None])
     if np.linalg.norm(G) <= 16 * tol.EPS * np.linalg.norm(response):
         return point
-    return newton(dynamics, point, None if core is None else _units(core, len(point)))
+    return newton(dynamics, point, None if core is None else unit_directions(core, len(point)))
 
 
 def core_entries(dynamics: Dynamics, point: Point) -> Indices | None:
@@ -165,7 +165,7 @@ def _unmixed(dynamics: Dynamics, point: Point, own: np.ndarray) -> Point:
     return point
 
 
-def _units(entries: Indices, size: int) -> Directions:
+def unit_directions(entries: Indices, size: int) -> Directions:
     directions = np.zeros((len(entries), size))
     directions[np.arange(len(entries)), entries] = 1
     return directions

@@ -11,10 +11,12 @@ import scipy.sparse.linalg
 from jaxtyping import Complex, Float
 
 from ..core import tolerances as tol
+from ..core.checks import InputError
 from ..core.types import Point
 from ..flows.dynamics import Dynamics
-from ..flows.jacobians import Directions, derivatives
-from .equilibria import Indices
+from ..flows.jacobians import Derivatives, Directions, derivatives
+from ..problems.problem import Problem
+from .equilibria import Indices, unit_directions
 
 Values = Complex[np.ndarray, " count"]
 Basis = Float[np.ndarray, "size count"]
@@ -22,6 +24,8 @@ Basis = Float[np.ndarray, "size count"]
 # Arnoldi's method: its basis, restarts and tolerance, and the error of what it returns.
 _KRYLOV_SIZE, _RESTARTS, _ARNOLDI_TOLERANCE, _ARNOLDI_ERROR = 40, 1000, 1e-11, 1e-9
 _POWER_ITERATIONS = 10
+# Beyond so many entries in the core's directions, a second, smaller program repays its compiling.
+_MOST_ENTRIES = 2**18
 
 
 class Spectrum(NamedTuple):
@@ -59,14 +63,17 @@ def block_spectrum(
     (n, m), p, discrete = dynamics.problem.A.shape, dynamics.p, dynamics.flow.discrete
     entries = np.arange(len(point)).reshape(-1, p)
     empty = ~np.isin(entries[:, 0], core)
-    directions = np.zeros((len(core) + 2 * p, len(point)))
-    directions[np.arange(len(core)), core] = 1
+    small = _core_alone(dynamics, point, core) if len(core) * len(point) > _MOST_ENTRIES else None
+    own = core if small is None else core[:0]
+    directions = np.vstack([unit_directions(own, len(point)), np.zeros((2 * p, len(point)))])
     for view, rows in enumerate((slice(n), slice(n, None))):
-        directions[len(core) + view * p + np.arange(p), entries[rows][empty[rows]]] = 1
+        directions[len(own) + view * p + np.arange(p), entries[rows][empty[rows]]] = 1
     _, changes, error = derivatives(dynamics, point, directions)
-    found = _split(changes[: len(core), core].T, _span(symmetries[:, core], 1.0), error, discrete)
+    inside = changes[: len(core), core] if small is None else small.along
+    error = error if small is None else max(error, small.error)
+    found = _split(inside.T, _span(symmetries[:, core], 1.0), error, discrete)
 
-    modes, outside = np.flatnonzero(empty[: min(n, m)]), changes[len(core) :]
+    modes, outside = np.flatnonzero(empty[: min(n, m)]), changes[len(own) :]
     paired = outside[:, np.hstack([entries[modes], entries[n + modes]])].transpose(1, 2, 0)
     parts = [found[1:], _eigenvalues(paired, error, discrete)]
     if n != m:  # the unpaired rows are all alike
@@ -74,6 +81,24 @@ def block_spectrum(
         once = _eigenvalues(block.T[None], error, discrete)
         parts.append((np.tile(once[0], abs(n - m)), np.tile(once[1], abs(n - m))))
     return Spectrum(found.symmetric, *map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _core_alone(dynamics: Dynamics, point: Point, core: Indices) -> Derivatives | None:
+    """The core's derivatives from a problem of only its modes, which is far cheaper.
+
+    None if the rule is another one at that shape, as when it reads n or m.
+    """
+    rho = dynamics.problem.basis.levels[core[: len(core) // 2 : dynamics.p] // dynamics.p]
+    problem = Problem(np.diag(rho), np.eye(len(rho)), np.eye(len(rho)))
+    try:
+        small = Dynamics(dynamics.flow, problem, dynamics.p, dynamics.metric).canonical
+    except InputError:
+        return None
+    found, probe = derivatives(small, point[core]), np.zeros((1, len(point)))
+    probe[0, core] = np.random.default_rng(0).standard_normal(len(core))
+    expected = derivatives(dynamics, point, probe).along[0, core]
+    gap = np.abs(probe[0, core] @ found.along - expected).max()
+    return found if gap <= tol.SYMMETRY_ACCURACY * np.abs(expected).max() else None
 
 
 def leading_spectrum(dynamics: Dynamics, point: Point, symmetries: Directions) -> Spectrum:
