@@ -217,3 +217,17 @@ def test_minibatches_of_few_rows_settle_at_the_scale_of_their_problem(linnerud):
     starts = [np.repeat(w[None], 16, axis=0) for w in jc.equilibrium(flow, data, [0])]
     x = jc.learn(flow, linnerud, *starts, steps=4000, learning_rates=0.005, batch_size=32).x[0]
     assert np.mean(x.mT @ data.B @ x) == pytest.approx(0.5, abs=0.01)
+
+
+def inverting_the_transpose(problem, x, y):
+    My = jnp.linalg.inv(y.T @ problem.A.T @ x)
+    return problem.A @ y @ My.T - problem.B @ x, problem.A.T @ x @ My - problem.C @ y
+
+
+@pytest.mark.parametrize("flow", [jc.flow("eq19"), jc.custom(inverting_the_transpose)])
+def test_a_given_s_takes_its_place_however_the_rule_writes_it(flow, problem):
+    (X, Y), (x, y) = stream(problem, 7), (part[0] for part in jc.sample(problem, 3, 1))
+    S = np.random.default_rng(1).standard_normal((3, 3))
+    gx, gy = jc.minibatch_rule(flow, X, Y, x, y, S)
+    assert_allclose(gx, X.T @ (Y @ y @ np.linalg.inv(S) - X @ x) / 7)
+    assert_allclose(gy, Y.T @ (X @ x @ np.linalg.inv(S).T - Y @ y) / 7)
