@@ -68,7 +68,7 @@ class Counterexample:
         if cases.flow is not None:
             record |= {"flow": cases.flow.name, "metric": cases.flow.metric}
             if values := cases.flow.parameters:
-                record["parameters"] = {k: np.asarray(v).tolist() for k, v in values.items()}
+                record["parameters"] = values.as_json()
             record |= {name: getattr(cases.problem, name).tolist() for name in "ABC"}
         options = {k: v.name if isinstance(v, Flow) else v for k, v in cases.options.items()}
         record |= {"x": cases.x.tolist(), "y": cases.y.tolist(), "options": options}

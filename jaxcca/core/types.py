@@ -10,6 +10,7 @@ Matrix: TypeAlias = Float[Array, "_ _ *lanes"]
 PerStart: TypeAlias = Float[Array, "*lanes"]
 # The matrices of a rule's state: (x, y), or one for each leaf of a system's state.
 State: TypeAlias = tuple[Matrix, ...]
+Square: TypeAlias = Float[Array, "p p"]  # such as S, for one state
 
 # On the host, starts are the first axis.
 Stack: TypeAlias = Float[np.ndarray, "count _ _"]

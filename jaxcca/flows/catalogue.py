@@ -10,16 +10,15 @@ import jax.numpy as jnp
 from jax.numpy import tril as LT
 from jax.numpy import triu as UT
 from jax.numpy.linalg import inv
-from jaxtyping import Array, Float
 from numpy.typing import ArrayLike
 
 from ..core import checks
 from ..core.names import METRICS, PROMISES
+from ..core.types import Square
 from ..problems.problem import Problem
 from .flow import Claims, Flow, X, Y
 from .rules import Custom
 
-Square = Float[Array, "p p"]
 Multipliers = Callable[[Square], tuple[Square, Square]]
 
 

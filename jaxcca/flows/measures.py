@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from ..core import precision
 from ..core.checks import InputError
-from ..core.types import Numbers
+from ..core.types import Numbers, Square
 from ..engine.kernels import COMMON
 from ..problems.problem import Problem
 from .flow import (
@@ -26,7 +26,6 @@ from .flow import (
 )
 
 Scalar = Float[Array, ""]
-Square = Float[Array, "p p"]
 
 
 def residual(flow: Flow, problem: Problem, x: ArrayLike, y: ArrayLike) -> Numbers:

@@ -35,6 +35,9 @@ class Parameters(Mapping[str, Numbers]):
     def __repr__(self) -> str:
         return repr(self._values)
 
+    def as_json(self) -> dict[str, float | list]:
+        return {name: np.asarray(value).tolist() for name, value in self._values.items()}
+
     def tree_flatten(self) -> tuple[list[ArrayLike], tuple[str, ...]]:
         return list(self._values.values()), tuple(self._values)
 

@@ -43,14 +43,14 @@ def iterate(
         before, (image, residual, norm) = run.record, measured(run.image)
         logs = jnp.log(before.residual), jnp.log(residual)
         after = before.stepped(controls, before.h, residual, norm, logs)
+        # A new crossing of `tol` is placed between two iterations, and counts from the later.
+        stayed = (residual <= controls.tol) & (before.residual <= controls.tol)
+        rounded = jnp.minimum(jnp.floor(after.settled_at) + 1, after.t)
         after = after._replace(
-            settled_at=jnp.minimum(jnp.floor(after.settled_at) + 1, after.t),
+            settled_at=jnp.where(stayed, before.settled_at, rounded),
             steps=before.steps + 1,
             evaluations=before.evaluations + 1,
         )
-        # Only a new crossing of `tol` falls between two iterations.
-        stayed = (residual <= controls.tol) & (before.residual <= controls.tol)
-        after = after._replace(settled_at=jnp.where(stayed, before.settled_at, after.settled_at))
         after = _if_defined(after.checked_for_end(controls, jnp.asarray(False)))
         return select(busy(run), _Run(run.image, image, after, run.last_step), run)
 

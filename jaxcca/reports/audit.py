@@ -96,7 +96,7 @@ def _write(folder: Path, found: auditing.Audit) -> None:
     record = {
         "flow": flow.name,
         "metric": flow.metric,
-        "parameters": {name: np.asarray(value).tolist() for name, value in flow.parameters.items()},
+        "parameters": flow.parameters.as_json(),
         "shape": found.setting.shape,
         "seed": found.setting.seed,
         "summary": summary(found),
@@ -108,12 +108,10 @@ def _write(folder: Path, found: auditing.Audit) -> None:
     tables = {}
     if census is not None:
         write_csv(folder / "equilibria.csv", census)
-        own = [
-            column
-            for column in equilibrium_summary(census)
-            if not column.startswith(("optimum", "its"))
-        ]
-        tables["census"] = pd.DataFrame([equilibrium_summary(census)])[own]
+        # The summary gives the rule's own optimum, which need not be the census's first row.
+        counts = equilibrium_summary(census)
+        own = [column for column in counts if not column.startswith(("optimum", "its"))]
+        tables["census"] = pd.DataFrame([counts])[own]
         tables["stable"] = census[census["verdict"].str.match("stable|inconclusive")].drop(
             columns="agrees"
         )
